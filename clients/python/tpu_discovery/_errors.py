@@ -1,0 +1,62 @@
+"""The errors that the client raises, one class for each thing a caller may do about it."""
+
+from __future__ import annotations
+
+
+class DiscoveryError(Exception):
+    """A name did not resolve. The message names the cause and the fix.
+
+    `code` is the HTTP API's error code. `problem` is the service's whole answer, with members such as
+    `state` and `candidates`; it is empty when the error did not come from the service.
+    """
+
+    code = "unavailable"
+
+    def __init__(
+        self, detail: str, *, code: str | None = None, problem: dict[str, object] | None = None
+    ) -> None:
+        super().__init__(detail)
+        self.code = code or self.code
+        self.problem = problem or {}
+
+
+class InvalidRequest(DiscoveryError, ValueError):
+    """A name, option or setting is malformed."""
+
+    code = "invalid_request"
+
+
+class Denied(DiscoveryError):
+    """The service does not let this caller in."""
+
+    code = "forbidden"
+
+
+class NotFound(DiscoveryError):
+    """Every scope that could hold the TPU was read, and none has it."""
+
+    code = "not_found"
+
+
+class Ambiguous(DiscoveryError):
+    """The name is in use in several places."""
+
+    code = "ambiguous"
+
+
+class NotReady(DiscoveryError):
+    """The TPU exists but is not ready, or is unhealthy. Waiting may help."""
+
+    code = "not_ready"
+
+
+class Gone(DiscoveryError):
+    """The TPU was preempted, is being deleted, or was replaced. Waiting does not help."""
+
+    code = "gone"
+
+
+class Unavailable(DiscoveryError):
+    """Nothing could say where the TPU is. It may well be running."""
+
+    code = "unavailable"

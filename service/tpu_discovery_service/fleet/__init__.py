@@ -1,0 +1,1 @@
+"""Immutable values and the rules of resolution. No I/O, no Flask, no Google."""

@@ -1,0 +1,75 @@
+"""Chips, topology and device counts, from an accelerator type and whatever else upstream says."""
+
+import math
+import re
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class _Family:
+    suffix_per_chip: int  # 2 where the type's suffix counts cores
+    devices_per_chip: int
+    most_chips_per_worker: int
+    topologies: dict[int, str]  # the default shape for a number of chips
+
+
+_FLAT = {1: "1x1", 4: "2x2", 8: "2x4", 16: "4x4", 32: "4x8", 64: "8x8", 128: "8x16", 256: "16x16"}
+_FLAT_POD = _FLAT | {512: "16x32", 1024: "32x32"}
+# Past one cube of 64 chips a count has several shapes, so only upstream can say.
+_CUBE = {4: "2x2x1", 8: "2x2x2", 16: "2x2x4", 32: "2x4x4", 64: "4x4x4"}
+
+_FAMILIES = {
+    "v2": _Family(2, 2, 4, _FLAT),
+    "v3": _Family(2, 2, 4, _FLAT_POD),
+    "v4": _Family(2, 1, 4, _CUBE),
+    "v5p": _Family(2, 1, 4, _CUBE),
+    "v5litepod": _Family(1, 1, 8, _FLAT),
+    "v5e": _Family(1, 1, 8, _FLAT),
+    "v6e": _Family(1, 1, 8, _FLAT),
+    "tpu7x": _Family(2, 2, 4, _CUBE),
+}
+_CONFIG_TYPES = {"V2": "v2", "V3": "v3", "V4": "v4", "V5P": "v5p", "V5LITE_POD": "v5litepod", "V6E": "v6e"}
+
+# PerfKitBenchmarker's rule for a node with no type; it is exact for v2 and v3.
+_UNTYPED_SHARDS_PER_WORKER = 8
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """None is unknown: a generation newer than this table still resolves."""
+
+    accelerator_type: str | None
+    topology: str | None
+    chips: int | None
+    num_shards: int | None
+    fewest_workers: int = 1
+    """A lower bound, to notice a partial list. Workers are counted, never inferred."""
+
+
+def hardware(
+    accelerator_type: str | None, config_type: str | None, topology: str | None, workers: int
+) -> Hardware:
+    """Describe a slice. `config_type` and `topology` are from `acceleratorConfig`, and outrank the table."""
+    chips = _chips_in(topology)
+    typed = re.fullmatch(r"(.+)-([1-9][0-9]{0,5})", (accelerator_type or "").lower())
+    family_name = typed[1] if typed else _CONFIG_TYPES.get(config_type or "", "")
+    family = _FAMILIES.get(family_name)
+    if family and typed and not chips:
+        chips = math.ceil(int(typed[2]) / family.suffix_per_chip)
+    if not (family and chips):
+        untyped = workers and not (accelerator_type or config_type)
+        shards = _UNTYPED_SHARDS_PER_WORKER * workers if untyped else None
+        return Hardware(accelerator_type, topology, chips, shards)
+    return Hardware(
+        accelerator_type or f"{family_name}-{chips * family.suffix_per_chip}",
+        topology or family.topologies.get(chips),
+        chips,
+        chips * family.devices_per_chip,
+        math.ceil(chips / family.most_chips_per_worker),
+    )
+
+
+def _chips_in(topology: str | None) -> int | None:
+    if topology and re.fullmatch(r"[1-9][0-9]{0,3}(x[1-9][0-9]{0,3}){1,2}", topology):
+        return math.prod(map(int, topology.split("x")))
+    return None

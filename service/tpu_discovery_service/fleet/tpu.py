@@ -1,0 +1,63 @@
+"""A TPU as the service knows it. These fields are the allow-list: nothing else leaves a source."""
+
+import hashlib
+from dataclasses import dataclass, field
+from enum import StrEnum
+from functools import cached_property
+from typing import NamedTuple
+
+
+class Status(StrEnum):
+    """From best to worst. Several slices together have the worst status among them."""
+
+    READY = "ready"
+    UNHEALTHY = "unhealthy"
+    NOT_READY = "not_ready"
+    GONE = "gone"
+
+
+class Worker(NamedTuple):
+    """A tuple, because a fleet holds these by the hundred thousand."""
+
+    address: str | None
+    port: int
+    external_address: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tpu:
+    """One slice. `state` and `health` are upstream's words; `status` is what they mean."""
+
+    name: str
+    source: str
+    project: str | None = None
+    zone: str | None = None
+    namespace: str | None = None
+    status: Status
+    state: str
+    health: str | None = None
+    reason: str | None = None
+    generation: str
+    accelerator_type: str | None = None
+    topology: str | None = None
+    chips: int | None = None
+    num_shards: int | None = None
+    runtime_version: str | None = None
+    spot: bool = False
+    labels: tuple[tuple[str, str], ...] = ()
+    created: str | None = None
+    complete: bool
+    """Every worker is listed and has an address."""
+    workers: tuple[Worker, ...] = field(default=(), repr=False)
+    """In upstream's order: the position is the worker id."""
+
+    @cached_property
+    def digest(self) -> str:
+        """Equal just for equal TPUs, and small enough to keep after the TPU itself is dropped."""
+        # The generation covers the workers, and the state says whether their addresses are hidden.
+        return digest(self)
+
+
+def digest(*parts: object) -> str:
+    """A short hash of the parts' `repr`, the same in every process."""
+    return hashlib.blake2b(repr(parts).encode(), digest_size=8).hexdigest()

@@ -1,0 +1,26 @@
+"""What every test shares: an environment from which nothing can reach Google."""
+
+import os
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+_SCRUBBED = ("TPU_", "KUBE", "CLOUD_TPU_", "MEGASCALE_", "GOOGLE_", "GCLOUD_", "CLOUDSDK_")
+_CLOSED_PORT = "127.0.0.1:9"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _closed_world(tmp_path_factory):
+    """Hide the machine's TPU variables and credentials, from the tests and the programs they start."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in list(os.environ):
+            if name.startswith(_SCRUBBED):
+                patch.delenv(name)
+        patch.setenv("NO_GCE_CHECK", "True")
+        patch.setenv("GCE_METADATA_HOST", _CLOSED_PORT)
+        patch.setenv("GCE_METADATA_IP", _CLOSED_PORT)
+        patch.setenv("CLOUDSDK_CONFIG", str(tmp_path_factory.mktemp("gcloud")))
+        yield
