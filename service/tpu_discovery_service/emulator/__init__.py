@@ -1,0 +1,1 @@
+"""A local stand-in for the Cloud TPU API. `server.Emulator` runs it, and `cloud.Cloud` steers it."""

@@ -1,0 +1,141 @@
+"""What a test does to the emulated cloud."""
+
+import json
+import time
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+from tpu_discovery._errors import InvalidRequest
+
+from . import factory
+from .arguments import duration, text, texts, whole
+from .errors import usual_status
+from .faults import Failure, Faults, Garbling
+from .messages import Encoding, Node, parse_node
+from .nodes import Nodes
+from .tpu_api import TpuApi
+
+_MOST_WORKERS = 10_000
+
+
+class Cloud:
+    """Thread-safe. A name is `projects/P/locations/Z/nodes/N`, and fields are in the API's JSON shape.
+
+    A bad argument raises InvalidRequest and a missing node NotFound; neither changes anything.
+    """
+
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self._nodes = Nodes(clock)
+        self._faults = Faults()
+        self.tpu_api = TpuApi(self._nodes, self._faults)
+
+    def put(self, node: Mapping[str, Any], *, drop_unknown: bool = False) -> None:
+        """Store a node exactly as given, in place of any of that name."""
+        self._nodes.put(parse_node(node, drop_unknown=drop_unknown))
+
+    def create(
+        self,
+        name: str,
+        /,
+        *,
+        accelerator_type: str = "v4-8",
+        state: str | int = "READY",
+        addresses: Sequence[str] | None = None,
+        workers: int | None = None,
+        ready_after: float | None = None,
+        **fields: Any,
+    ) -> None:
+        """Make a realistic node with a fresh id, in place of any of that name.
+
+        It is CREATING for the first `ready_after` seconds.
+        """
+        accelerator_type = text("acceleratorType", fields.pop("acceleratorType", accelerator_type))
+        creating_for = None if ready_after is None else duration("readyAfter", ready_after)
+        node = factory.new_node(name, accelerator_type, state, fields)
+        has_endpoints = not fields.keys().isdisjoint({"networkEndpoints", "network_endpoints"})
+        if has_endpoints + (addresses is not None) + (workers is not None) > 1:
+            raise InvalidRequest("The workers are given twice. Give addresses, workers or networkEndpoints.")
+        if addresses is not None:
+            factory.add_endpoints(node, texts("addresses", addresses))
+        needed = 0 if has_endpoints or addresses is not None else _addresses_needed(node, workers)
+        self._nodes.put(node, new_addresses=needed, creating_for=creating_for)
+
+    def get(self, name: str) -> dict[str, Any]:
+        """The node as it stands. Faults do not apply, and no call is counted."""
+        return dict(json.loads(self._nodes.get(name).encode(Encoding.JSON)))
+
+    def update(self, name: str, /, **fields: Any) -> None:
+        """Replace whole top-level fields. None clears one."""
+        self._nodes.update(name, fields)
+
+    def preempt(self, name: str) -> None:
+        """The node stays listed, with its addresses."""
+        self.update(name, state="PREEMPTED", health=None)
+
+    def delete(self, name: str) -> None:
+        """The next node to be created gets its addresses."""
+        self._nodes.delete(name)
+
+    def fail(
+        self,
+        status: int | None = None,
+        *,
+        reason: str | None = None,
+        message: str | None = None,
+        project: str | None = None,
+        zone: str | None = None,
+        count: int | None = None,
+        page: int | None = None,
+    ) -> None:
+        """Fail the calls that match `project`, `zone` and `page`: the next `count`, or all until `heal`.
+
+        `status` is HTTP's. It defaults to 503, or to 403 with a reason for which Google denies a call.
+        """
+        reason = None if reason is None else text("reason", reason)
+        failure = Failure(
+            status=usual_status(reason) if status is None else whole("status", status, 400, 599),
+            reason=reason,
+            message=None if message is None else text("message", message),
+            project=None if project is None else text("project", project),
+            zone=None if zone is None else text("zone", zone),
+            count=None if count is None else whole("count", count, 1),
+            page=None if page is None else whole("page", page, 1),
+        )
+        self._faults.add(failure)
+
+    def delay(self, seconds: float) -> None:
+        """Hold each new call, then answer it from the cloud as it stands by then."""
+        self._faults.delay = duration("seconds", seconds)
+
+    def garble(self, kind: str) -> None:
+        """Spoil the body of every successful answer."""
+        if kind not in tuple(Garbling):
+            raise InvalidRequest(f"kind is {kind!a:.60}. Give one of {', '.join(Garbling)}.")
+        self._faults.garbling = Garbling(kind)
+
+    def set_unreachable(self, zones: Collection[str]) -> None:
+        """A listing of every zone leaves these out and says so. A call to one of them gets 503."""
+        self._faults.unreachable = frozenset(texts("zones", zones))
+
+    def set_page_size(self, size: int) -> None:
+        """Put at most this many nodes on a page, whatever the caller asks for. `heal` leaves it."""
+        self.tpu_api.largest_page = whole("size", size, 1)
+
+    def release(self) -> None:
+        """Let the calls that are being delayed go on. Later ones are delayed as before."""
+        self._faults.release()
+
+    def heal(self) -> None:
+        """End every failure, delay, garbling and unreachable zone, and let delayed calls go on."""
+        self._faults.heal()
+
+    def calls(self) -> dict[str, int]:
+        """How many calls each method has had, on both transports. One counts as soon as it arrives."""
+        return self._faults.calls()
+
+
+def _addresses_needed(node: Node, workers: int | None) -> int:
+    if workers is None:
+        workers = factory.usual_workers(node.accelerator_type)
+    networks = whole("The number of networkConfigs", len(node.network_configs), 0, 16) or 1
+    return whole("workers", workers, 0, _MOST_WORKERS) * networks

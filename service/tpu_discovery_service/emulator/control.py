@@ -1,0 +1,94 @@
+"""The control API: the methods of `Cloud`, over HTTP."""
+
+import inspect
+import json
+from collections.abc import Callable
+from typing import Any
+
+from flask import Blueprint, request
+
+from tpu_discovery._errors import InvalidRequest
+
+from .cloud import Cloud
+
+_Json = dict[str, Any]
+_NODE = "/projects/<path:rest>"
+
+
+def routes(cloud: Cloud) -> Blueprint:
+    blueprint = Blueprint("control", __name__, url_prefix="/emulator")
+    _add_node_routes(blueprint, cloud)
+    actions: dict[str, Callable[..., None]] = {
+        "fail": cloud.fail,
+        "delay": cloud.delay,
+        "garble": cloud.garble,
+        "unreachable": cloud.set_unreachable,
+        "page-size": cloud.set_page_size,
+        "heal": cloud.heal,
+    }
+    for path, action in actions.items():
+        blueprint.add_url_rule(f"/{path}", path, _view(action), methods=["POST"])
+    blueprint.add_url_rule("/calls", "calls", cloud.calls)
+    return blueprint
+
+
+def _add_node_routes(blueprint: Blueprint, cloud: Cloud) -> None:
+    @blueprint.post(_NODE)
+    def create(rest: str) -> _Json:
+        name, fields = f"projects/{rest}", _body()
+        if ":" in name.rpartition("/")[2]:
+            raise InvalidRequest("The emulator has no such action on a node. It has only :preempt.")
+        fields["ready_after"] = fields.pop("readyAfter", fields.get("ready_after"))
+        cloud.create(name, **fields)
+        return cloud.get(name)
+
+    @blueprint.put(_NODE)
+    def put(rest: str) -> _Json:
+        name, fields = f"projects/{rest}", _body()
+        if fields.setdefault("name", name) != name:
+            raise InvalidRequest("The name in the body is not the one in the URL. Leave it out of the body.")
+        cloud.put(fields)
+        return cloud.get(name)
+
+    @blueprint.patch(_NODE)
+    def update(rest: str) -> _Json:
+        cloud.update(f"projects/{rest}", **_body())
+        return cloud.get(f"projects/{rest}")
+
+    @blueprint.post(f"{_NODE}:preempt")
+    def preempt(rest: str) -> _Json:
+        cloud.preempt(f"projects/{rest}")
+        return cloud.get(f"projects/{rest}")
+
+    @blueprint.delete(_NODE)
+    def delete(rest: str) -> _Json:
+        cloud.delete(f"projects/{rest}")
+        return {}
+
+
+def _view(action: Callable[..., None]) -> Callable[[], _Json]:
+    """A view that calls `action` with the members of the body as its arguments."""
+    signature = inspect.signature(action)
+
+    def view() -> _Json:
+        fields = _body()
+        try:
+            signature.bind(**fields)
+        except TypeError as error:
+            known = ", ".join(signature.parameters) or "no members"
+            raise InvalidRequest(f"The body does not fit: {error!s:.100}. It takes {known}.") from error
+        action(**fields)
+        return {}
+
+    return view
+
+
+def _body() -> _Json:
+    """Read JSON whatever the Content-Type, since `curl -d` calls it a form."""
+    try:
+        fields = json.loads(request.get_data().strip() or b"{}")
+    except (ValueError, RecursionError) as error:
+        raise InvalidRequest(f"The body is not JSON: {error}. Send a JSON object, or nothing.") from error
+    if not isinstance(fields, dict):
+        raise InvalidRequest("The body is JSON but not an object. Send a JSON object, or nothing.")
+    return fields

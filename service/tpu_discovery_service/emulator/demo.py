@@ -1,0 +1,54 @@
+"""The sample fleet. Nothing in it varies, so two demos give equal answers."""
+
+from typing import Any
+
+from .cloud import Cloud
+
+PROJECT = "demo-project"
+
+_FIRST_ID = 4_100_000_000_000_000_001
+_FLEET: dict[tuple[str, str], dict[str, Any]] = {
+    ("us-central2-b", "demo-v4-32"): {
+        "acceleratorType": "v4-32",
+        "addresses": ["192.0.2.2", "192.0.2.5", "192.0.2.3", "192.0.2.4"],
+        "labels": {"team": "research", "env": "prod"},
+    },
+    ("us-central2-b", "demo-v4-8"): {"acceleratorType": "v4-8", "labels": {"team": "research", "env": "dev"}},
+    ("us-central1-b", "demo-v2-8"): {"acceleratorType": "v2-8", "schedulingConfig": {"preemptible": True}},
+    ("europe-west4-a", "demo-v3-32"): {"acceleratorType": "v3-32", "labels": {"team": "vision"}},
+    ("us-west4-a", "demo-v5e-16"): {
+        "acceleratorType": "v5litepod-16",
+        "schedulingConfig": {"spot": True},
+        "labels": {"team": "serving", "env": "prod"},
+    },
+    ("us-east5-a", "demo-v5p-128"): {
+        "acceleratorType": "v5p-128",
+        "schedulingConfig": {"reserved": True},
+        "networkConfig": {"enableExternalIps": False},
+        "labels": {"team": "research", "env": "prod"},
+    },
+    ("us-east5-b", "demo-v6e-8"): {"acceleratorType": "v6e-8", "labels": {"team": "serving", "env": "dev"}},
+    ("us-west4-a", "demo-preempted"): {
+        "acceleratorType": "v5litepod-16",
+        "state": "PREEMPTED",
+        "schedulingConfig": {"spot": True},
+        "labels": {"team": "vision"},
+    },
+    ("us-east5-b", "demo-creating"): {"acceleratorType": "v6e-16", "state": "CREATING", "workers": 0},
+    ("us-central2-b", "demo-unhealthy"): {
+        "acceleratorType": "v4-16",
+        "health": "UNHEALTHY_MAINTENANCE",
+        "healthDescription": "The TPU had a maintenance event",
+    },
+    ("europe-west4-a", "demo-stopped"): {"acceleratorType": "v3-8", "state": "STOPPED"},
+}
+
+
+def populate(cloud: Cloud) -> None:
+    for index, ((zone, name), fields) in enumerate(_FLEET.items()):
+        cloud.create(
+            f"projects/{PROJECT}/locations/{zone}/nodes/{name}",
+            id=_FIRST_ID + index,
+            createTime=f"2026-01-{index + 5:02}T09:30:00Z",
+            **fields,
+        )

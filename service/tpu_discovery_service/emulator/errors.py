@@ -1,0 +1,96 @@
+"""Errors in Google's shape: one `google.rpc.Status`, which each transport then spells its own way."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from google.rpc import code_pb2, error_details_pb2, status_pb2
+
+from .calls import Call
+
+_CODES = {
+    400: code_pb2.INVALID_ARGUMENT,
+    401: code_pb2.UNAUTHENTICATED,
+    403: code_pb2.PERMISSION_DENIED,
+    404: code_pb2.NOT_FOUND,
+    405: code_pb2.UNIMPLEMENTED,
+    409: code_pb2.ABORTED,
+    413: code_pb2.INVALID_ARGUMENT,
+    429: code_pb2.RESOURCE_EXHAUSTED,
+    499: code_pb2.CANCELLED,
+    500: code_pb2.INTERNAL,
+    501: code_pb2.UNIMPLEMENTED,
+    502: code_pb2.UNAVAILABLE,
+    503: code_pb2.UNAVAILABLE,
+    504: code_pb2.DEADLINE_EXCEEDED,
+}
+
+
+@dataclass(frozen=True)
+class _Wording:
+    message: str
+    metadata: tuple[str, ...] = ("consumer", "service")
+    domain: str = "googleapis.com"
+
+
+_DENIED = "Permission '{permission}' denied on '{resource}'"
+_BY_REASON = {
+    "SERVICE_DISABLED": _Wording(
+        "Cloud TPU API has not been used in project {project} before or it is disabled."
+    ),
+    "ACCESS_TOKEN_SCOPE_INSUFFICIENT": _Wording(
+        "Request had insufficient authentication scopes.", ("service",)
+    ),
+    "IAM_PERMISSION_DENIED": _Wording(_DENIED, ("permission", "resource"), "iam.googleapis.com"),
+    "LOCATION_POLICY_VIOLATED": _Wording(
+        "Location {location} is not found or access is unauthorized.", ("consumer", "location", "service")
+    ),
+}
+_BY_STATUS = {
+    401: _Wording("Request had invalid authentication credentials."),
+    403: _Wording(_DENIED),
+    404: _Wording("Resource '{resource}' was not found"),
+    429: _Wording("Quota exceeded for service '{service}' for consumer '{consumer}'."),
+    500: _Wording("An internal error has occurred."),
+    503: _Wording("The service is currently unavailable."),
+    504: _Wording("Deadline expired before operation could complete."),
+}
+_OTHER = _Wording("The call failed.")
+
+
+def usual_status(reason: str | None) -> int:
+    return 403 if reason in _BY_REASON else 503
+
+
+class ApiError(Exception):
+    def __init__(self, http_status: int, message: str) -> None:
+        super().__init__(message)
+        self.http_status = http_status
+        self.status = status_pb2.Status(
+            code=_CODES.get(http_status, code_pb2.UNKNOWN),
+            message=message.encode(errors="backslashreplace").decode(),
+        )
+
+    @classmethod
+    def of_call(
+        cls, call: Call, http_status: int, reason: str | None = None, message: str | None = None
+    ) -> Self:
+        """An error in the words that go with its reason, or else its status."""
+        wording = _BY_REASON.get(reason or "") or _BY_STATUS.get(http_status, _OTHER)
+        facts = _facts(call)
+        error = cls(http_status, message or wording.message.format_map(facts))
+        if reason:
+            metadata = {key: facts[key] for key in wording.metadata}
+            info = error_details_pb2.ErrorInfo(reason=reason, domain=wording.domain, metadata=metadata)
+            error.status.details.add().Pack(info)
+        return error
+
+
+def _facts(call: Call) -> dict[str, str]:
+    return {
+        "consumer": f"projects/{call.parent.project}",
+        "location": call.parent.zone,
+        "permission": call.permission,
+        "project": call.parent.project,
+        "resource": call.resource,
+        "service": call.service,
+    }

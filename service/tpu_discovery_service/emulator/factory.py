@@ -1,0 +1,86 @@
+"""Makes nodes that look like Google's."""
+
+import math
+import secrets
+from collections.abc import Iterable, Mapping
+from datetime import UTC, datetime
+from typing import Any
+
+from tpu_discovery._addresses import DEFAULT_PORT
+
+from ..fleet.accelerators import hardware
+from .addresses import external_twin
+from .messages import Node, overwrite, parse_node
+from .names import Parent
+
+_CHIPS_PER_POD_WORKER = 4
+_BASE_RUNTIME = "tpu-ubuntu2204-base"
+_FAMILIES = {  # acceleratorConfig.type, runtimeVersion
+    "v2": ("V2", _BASE_RUNTIME),
+    "v3": ("V3", _BASE_RUNTIME),
+    "v4": ("V4", _BASE_RUNTIME),
+    "v5litepod": ("V5LITE_POD", "v2-alpha-tpuv5-lite"),
+    "v5p": ("V5P", "v2-alpha-tpuv5"),
+    "v6e": ("V6E", "v2-alpha-tpuv6e"),
+}
+# A program that must not pass metadata on can search its output for EMULATOR-SECRET.
+_METADATA = {
+    "ssh-keys": "demo:ssh-ed25519 EMULATOR-SECRET-KEY demo@example.com",
+    "startup-script": "#!/bin/sh\nexport TOKEN=EMULATOR-SECRET-TOKEN\n",
+}
+
+
+def new_node(name: str, accelerator_type: str, state: str | int, fields: Mapping[str, Any]) -> Node:
+    """A node with no workers yet. `fields` outrank what is made up here."""
+    parent = Parent.of_node(name)
+    node = parse_node(
+        {
+            "name": name,
+            "id": 1 + secrets.randbelow(2**63 - 1),
+            "createTime": datetime.now(UTC).isoformat(),
+            "apiVersion": "V2",
+            "state": state,
+            "health": "HEALTHY" if state == "READY" else None,
+            "metadata": _METADATA,
+            "networkConfig": _network(parent),
+            **_accelerator(accelerator_type),
+        }
+    )
+    overwrite(node, fields)
+    if node.network_configs:
+        node.ClearField("network_config")  # the API has one or the other
+    return node
+
+
+def usual_workers(accelerator_type: str) -> int:
+    """One for a type that fits one machine, or that is unknown."""
+    parts = hardware(accelerator_type, None, None, 0)
+    return math.ceil(parts.chips / _CHIPS_PER_POD_WORKER) if parts.chips and parts.fewest_workers > 1 else 1
+
+
+def add_endpoints(node: Node, addresses: Iterable[str]) -> None:
+    external = any(each.enable_external_ips for each in (node.network_config, *node.network_configs))
+    add = node.network_endpoints.add
+    for address in addresses:
+        endpoint = add(ip_address=address, port=DEFAULT_PORT)
+        if external and (twin := external_twin(address)):
+            endpoint.access_config.external_ip = twin
+
+
+def _accelerator(accelerator_type: str) -> dict[str, Any]:
+    config_type, runtime = _FAMILIES.get(accelerator_type.rpartition("-")[0], (None, _BASE_RUNTIME))
+    topology = hardware(accelerator_type, None, None, 0).topology
+    return {
+        "acceleratorType": accelerator_type,
+        "acceleratorConfig": {"type": config_type, "topology": topology} if config_type else None,
+        "runtimeVersion": runtime,
+    }
+
+
+def _network(parent: Parent) -> dict[str, Any]:
+    region = parent.zone.rpartition("-")[0]
+    return {
+        "network": f"projects/{parent.project}/global/networks/default",
+        "subnetwork": f"projects/{parent.project}/regions/{region}/subnetworks/default",
+        "enableExternalIps": True,
+    }

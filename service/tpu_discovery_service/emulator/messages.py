@@ -1,0 +1,66 @@
+"""Nodes as raw protobuf, and their forms on the wire. Google's wrapper classes are far slower."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Any, TypeAlias
+
+from google.cloud import tpu_v2
+from google.protobuf import json_format
+
+from tpu_discovery._errors import InvalidRequest
+
+Node: TypeAlias = Any  # Google builds the class at import, so there is no type to name
+
+
+class Encoding(Enum):
+    PROTOBUF = auto()
+    JSON = auto()
+    JSON_ENUM_NUMBERS = auto()
+
+
+@dataclass(frozen=True, slots=True)
+class StoredNode:
+    """One version of a node. Each encoding is made once, so that a listing only joins bytes."""
+
+    name: str
+    zone: str
+    protobuf: bytes
+    _json: dict[Encoding, bytes] = field(default_factory=dict, compare=False)
+
+    def thaw(self) -> Node:
+        """A copy to read or change."""
+        return tpu_v2.Node.pb().FromString(self.protobuf)
+
+    def encode(self, encoding: Encoding) -> bytes:
+        if encoding is Encoding.PROTOBUF:
+            return self.protobuf
+        if encoding not in self._json:
+            numbers = encoding is Encoding.JSON_ENUM_NUMBERS
+            fields = json_format.MessageToDict(self.thaw(), use_integers_for_enums=numbers)
+            self._json[encoding] = json.dumps(fields, separators=(",", ":"), sort_keys=True).encode()
+        return self._json[encoding]
+
+
+def parse_node(fields: Mapping[str, Any], *, drop_unknown: bool = False) -> Node:
+    """Read the API's JSON shape."""
+    if not isinstance(fields, Mapping):
+        raise InvalidRequest(f"{fields!a:.60} is not a node. Give an object in the API's JSON shape.")
+    try:
+        return json_format.ParseDict(dict(fields), tpu_v2.Node.pb()(), ignore_unknown_fields=drop_unknown)
+    # On some values of the wrong type, protobuf lets Python's own errors out.
+    except (json_format.ParseError, TypeError, ValueError, OverflowError, SystemError) as error:
+        cause = str(error).partition("\n")[0][:300].rstrip(". ")
+        raise InvalidRequest(f"{cause}. Give the fields of a Node of Cloud TPU API v2.") from error
+
+
+def overwrite(node: Node, fields: Mapping[str, Any]) -> None:
+    """Replace whole top-level fields. None clears one."""
+    if "name" in fields:
+        raise InvalidRequest("A node's name cannot be changed. Leave name out of the fields.")
+    changes = parse_node(fields)
+    for each in node.DESCRIPTOR.fields:
+        if each.name in fields or each.json_name in fields:
+            node.ClearField(each.name)
+    node.MergeFrom(changes)
