@@ -1,0 +1,22 @@
+"""Turn a Cloud TPU's name into its endpoints and ClusterSpec. Start with `Client`."""
+
+from ._client import Client
+from ._errors import Ambiguous, Denied, DiscoveryError, Gone, InvalidRequest, NotFound, NotReady, Unavailable
+from ._results import Description, Resolution, TpuList
+from ._version import __version__
+
+__all__ = [
+    "Ambiguous",
+    "Client",
+    "Denied",
+    "Description",
+    "DiscoveryError",
+    "Gone",
+    "InvalidRequest",
+    "NotFound",
+    "NotReady",
+    "Resolution",
+    "TpuList",
+    "Unavailable",
+    "__version__",
+]

@@ -1,0 +1,127 @@
+"""From an HTTP reply to a value or an error, and the test of whether it came from this API at all."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from ._addresses import split_endpoint
+from ._errors import Ambiguous, Denied, DiscoveryError, Gone, InvalidRequest, NotFound, NotReady, Unavailable
+from ._results import Description, Resolution, TpuList
+from ._text import printable
+from ._transport.replies import NoAnswer, Reply
+
+T = TypeVar("T")
+
+_REFUSALS: dict[tuple[int, str], type[DiscoveryError]] = {
+    (400, "invalid_request"): InvalidRequest,
+    (401, "unauthenticated"): Denied,
+    (403, "forbidden"): Denied,
+    (404, "not_found"): NotFound,
+    (409, "ambiguous"): Ambiguous,
+    (409, "not_ready"): NotReady,
+    (409, "unhealthy"): NotReady,
+    (409, "replaced"): Gone,
+    (410, "gone"): Gone,
+}
+_LONGEST_DETAIL = 2000
+
+
+def interpret(read: Callable[[Any, Reply], T], reply: Reply) -> T:
+    """Return what `read` makes of a 200. Raise this API's own 4xx as its error, and all else as NoAnswer."""
+    try:
+        document = json.loads(reply.body)
+        if reply.status == 200:
+            return read(document, reply)
+        error = _problem(document, reply)
+    except (ValueError, RecursionError):
+        # Nothing of the reply is quoted: a stranger's page may echo the request, token included.
+        kind = "a redirect, which is not followed" if 300 <= reply.status < 400 else "not this API"
+        raise NoAnswer(f"answered {reply.status}, {kind}") from None
+    if isinstance(error, Unavailable):
+        raise NoAnswer(f"answered {reply.status}", error)
+    raise error
+
+
+def resolution(document: Any, reply: Reply) -> Resolution:
+    endpoints = _items(document, "endpoints", str)
+    if not endpoints or any(split_endpoint(endpoint)[1] is None for endpoint in endpoints):
+        raise ValueError("not a list of endpoints")
+    slices = _items(document, "slices", dict)
+    return Resolution(
+        origin="service",
+        name=_member(document, "name", str),
+        endpoints=endpoints,
+        slices=[(_member(each, "name", str), _member(each, "worker_count", int)) for each in slices],
+        generation=_member(document, "generation", str),
+        age=_age(reply),
+        stale=_stale(reply),
+    )
+
+
+def description(document: Any, reply: Reply) -> Description:
+    _items(_tpu(document), "workers", dict)
+    return Description(document, age=_age(reply), stale=_stale(reply))
+
+
+def tpu_list(document: Any, reply: Reply) -> TpuList:
+    tpus = map(_tpu, _items(document, "tpus", dict))
+    return TpuList(tpus, unchecked=_items(document, "unchecked", dict), age=_age(reply), stale=_stale(reply))
+
+
+def _tpu(document: Any) -> Any:
+    _member(document, "name", str)
+    _member(document, "status", str)
+    return document
+
+
+def _problem(document: Any, reply: Reply) -> DiscoveryError:
+    media_type = reply.headers.get("content-type", "").partition(";")[0].strip().lower()
+    if media_type != "application/problem+json" or reply.status < 400:
+        raise ValueError("not a problem")
+    code, detail = _member(document, "code", str), _member(document, "detail", str)
+    return _error_class(code, reply)(printable(detail[:_LONGEST_DETAIL]), code=code, problem=document)
+
+
+def _error_class(code: str, reply: Reply) -> type[DiscoveryError]:
+    if reply.status >= 500 or reply.status == 429:
+        return Unavailable
+    if known := _REFUSALS.get((reply.status, code)):
+        return known
+    if code == InvalidRequest.code:  # past a limit: 413, 414 or 431
+        return InvalidRequest
+    if _cache_status(reply) is not None:  # a newer service's refusal is still a refusal
+        return DiscoveryError
+    raise ValueError("another API's problem")
+
+
+def _member(document: Any, key: str, kind: type[T]) -> T:
+    value = document.get(key) if isinstance(document, dict) else None
+    if not isinstance(value, kind):
+        raise ValueError(f"no {key}")
+    return value
+
+
+def _items(document: Any, key: str, kind: type[T]) -> list[T]:
+    items = _member(document, key, list)
+    if not all(isinstance(item, kind) for item in items):
+        raise ValueError(f"malformed {key}")
+    return items
+
+
+def _age(reply: Reply) -> int:
+    match = re.match(r"[0-9]{1,12}", reply.headers.get("age", ""))
+    return int(match[0]) if match else 0
+
+
+def _stale(reply: Reply) -> bool:
+    return re.search(r";\s*ttl=-0*[1-9]", _cache_status(reply) or "") is not None
+
+
+def _cache_status(reply: Reply) -> str | None:
+    """The service's own member of Cache-Status. Caches on the way add theirs."""
+    header = re.sub(r'"tpu-discovery"', "tpu-discovery", reply.headers.get("cache-status", ""))
+    members = re.sub(r'"(?:[^"\\]|\\.)*"?', '""', header).split(",")
+    return next((each for each in members if each.partition(";")[0].strip() == "tpu-discovery"), None)

@@ -1,0 +1,83 @@
+"""The `tpu-discovery` command: parsing, dispatch and exit codes."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from .._errors import Ambiguous, Denied, DiscoveryError, Gone, InvalidRequest, NotFound, NotReady, Unavailable
+from .._version import __version__
+from . import commands, plugins, terminal
+
+_EXIT_CODES = (
+    (InvalidRequest, 2),
+    (Ambiguous, 2),
+    (NotFound, 3),
+    (NotReady, 4),
+    (Gone, 5),
+    (Unavailable, 6),
+    (Denied, 7),
+)
+# What a shell reports for a program that SIGINT or SIGPIPE ended.
+_INTERRUPTED = 130
+_PIPE_CLOSED = 141
+
+_HELP_FLAGS = ("-h", "--help")
+_EPILOG = "exit codes: 2 usage or ambiguous, 3 not found, 4 not ready, 5 gone, 6 unavailable, 7 denied"
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    # SystemExit passes through untouched: `serve` forks, and each of its processes leaves that way.
+    try:
+        return _run(list(sys.argv[1:] if argv is None else argv))
+    except DiscoveryError as error:
+        terminal.tell(f"error: {error}")
+        return next((code for kind, code in _EXIT_CODES if isinstance(error, kind)), 1)
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    except BrokenPipeError:
+        terminal.discard_output()
+        return _PIPE_CLOSED
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, **settings: Any) -> None:
+        # An abbreviation that works today would break when a flag is added.
+        super().__init__(**{"allow_abbrev": False, **settings})
+
+    def error(self, message: str) -> NoReturn:
+        raise InvalidRequest(f"{message.rstrip('.')}. See `{self.prog} --help`.")
+
+    def exit(self, status: int = 0, message: str | None = None) -> NoReturn:
+        terminal.show([])  # meet a closed pipe here, where it is handled, not as Python shuts down
+        super().exit(status, message)
+
+
+def _run(argv: list[str]) -> int:
+    parser = _Parser(
+        prog="tpu-discovery", description="Turn a Cloud TPU's name into its endpoints.", epilog=_EPILOG
+    )
+    parser.add_argument("--version", action="version", version=f"tpu-discovery {__version__}")
+    subparsers: Any = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    _add_commands(parser, subparsers, argv[0] if argv else "")
+    args, unknown = parser.parse_known_args(argv)
+    if unknown:
+        subparsers.choices.get(argv[0], parser).error(f"unrecognized arguments: {' '.join(unknown)}")
+    status: int = args.run(args)
+    return status
+
+
+def _add_commands(parser: _Parser, subparsers: commands.Subparsers, first: str) -> None:
+    """Add only what the first argument needs: to find and load other packages' commands is slow."""
+    if first in commands.BUILT_IN:
+        commands.BUILT_IN[first](subparsers)
+    elif first in _HELP_FLAGS:
+        for add_command in commands.BUILT_IN.values():
+            add_command(subparsers)
+        plugins.add_all(subparsers)
+    elif not first or (first.startswith("-") and first != "--version"):
+        parser.error("a command must come first, and its options after it")
+    elif first != "--version":
+        plugins.add_one(subparsers, first)

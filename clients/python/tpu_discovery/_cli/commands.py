@@ -1,0 +1,147 @@
+"""The built-in commands. Each is added the way that other packages add theirs."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from .._cluster_spec import cluster_spec
+from .._errors import InvalidRequest
+from .._host_lists import GRPC
+from .._options import STATUSES
+from . import flags, tables, terminal
+
+if TYPE_CHECKING:
+    Subparsers = argparse._SubParsersAction[argparse.ArgumentParser]
+else:
+    Subparsers = argparse._SubParsersAction
+
+_Run = Callable[[argparse.Namespace], int]
+
+
+def _command(subparsers: Subparsers, name: str, summary: str, run: _Run) -> argparse.ArgumentParser:
+    parser = subparsers.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
+    parser.set_defaults(run=run)
+    flags.add_common(parser)
+    return parser
+
+
+def _address_command(subparsers: Subparsers, name: str, summary: str, run: _Run) -> argparse.ArgumentParser:
+    parser = _command(subparsers, name, summary, run)
+    flags.add_name(parser)
+    flags.add_address_options(parser)
+    return parser
+
+
+def _add_list(subparsers: Subparsers) -> None:
+    group = _command(subparsers, "list", "list the TPUs", _list).add_argument_group("filters")
+    group.add_argument("--status", choices=STATUSES, help="only with this status")
+    group.add_argument("--zone", help="only in this zone")
+    group.add_argument("--project", help="only in this project")
+    group.add_argument("--accelerator-type", metavar="TYPE", help="only of this type, such as v4-32")
+    group.add_argument("--label", action="append", metavar="KEY=VALUE", help="only with this label; repeats")
+
+
+def _list(args: argparse.Namespace) -> int:
+    tpus = flags.client(args).list(
+        status=args.status,
+        zone=args.zone,
+        project=args.project,
+        accelerator_type=args.accelerator_type,
+        labels=_labels(args.label or []),
+    )
+    flags.warn_if_stale(tpus)
+    for scope in tpus.unchecked:
+        terminal.warn(f"TPUs may be missing: {scope.get('scope')} was not checked. {scope.get('detail')}")
+    if args.json:
+        terminal.show_json({"tpus": tpus, "unchecked": tpus.unchecked})
+    elif tpus:
+        terminal.show(tables.tpu_table(tpus))
+    else:
+        terminal.tell("No TPUs to show.")
+    return 0
+
+
+def _labels(pairs: list[str]) -> dict[str, str]:
+    labels: dict[str, str] = {}
+    for key, equals, value in (pair.partition("=") for pair in pairs):
+        if not equals:
+            raise InvalidRequest(f"--label {key[:80]!r} has no value. Write it as KEY=VALUE.")
+        if labels.setdefault(key, value) != value:
+            raise InvalidRequest(f"--label {key[:80]!r} has two values, and no TPU has both. Give one.")
+    return labels
+
+
+def _add_describe(subparsers: Subparsers) -> None:
+    flags.add_name(_command(subparsers, "describe", "show a TPU and its workers, in any state", _describe))
+
+
+def _describe(args: argparse.Namespace) -> int:
+    tpu = flags.client(args).describe(flags.names(args), **flags.place(args))
+    flags.warn_if_stale(tpu)
+    if args.json:
+        terminal.show_json(tpu)
+    else:
+        terminal.show(tables.description_lines(tpu))
+    return 0
+
+
+def _add_master(subparsers: Subparsers) -> None:
+    _address_command(subparsers, "master", "print the grpc:// address of a TPU's first worker", _master)
+
+
+def _master(args: argparse.Namespace) -> int:
+    master = flags.resolve(args).master
+    if args.json:
+        terminal.show_json({"master": master})
+    else:
+        terminal.show([master])
+    return 0
+
+
+def _add_endpoints(subparsers: Subparsers) -> None:
+    parser = _address_command(subparsers, "endpoints", "print each worker's host:port, in order", _endpoints)
+    parser.add_argument(
+        "--format", choices=("text", "grpc"), help="one a line (the default), or TensorFlow's comma list"
+    )
+
+
+def _endpoints(args: argparse.Namespace) -> int:
+    if args.json and args.format:
+        raise InvalidRequest("--json and --format each choose the output. Give one.")
+    found = flags.resolve(args)
+    if args.json:
+        members = ("name", "generation", "master", "endpoints", "slices", "origin", "age", "stale")
+        terminal.show_json({member: getattr(found, member) for member in members})
+    elif args.format == "grpc":
+        terminal.show([",".join(GRPC + endpoint for endpoint in found.endpoints)])
+    else:
+        terminal.show(found.endpoints)
+    return 0
+
+
+def _add_cluster_spec(subparsers: Subparsers) -> None:
+    summary = "print a TPU's TensorFlow ClusterSpec as JSON"
+    group = _address_command(subparsers, "cluster-spec", summary, _cluster_spec).add_argument_group("jobs")
+    group.add_argument(
+        "--job-name", default="worker", metavar="JOB", help="the workers' job (default: worker)"
+    )
+    group.add_argument("--coordinator-name", metavar="JOB", help="add a job of this name for a coordinator")
+    group.add_argument("--coordinator-address", metavar="HOST:PORT", help="where that coordinator listens")
+
+
+def _cluster_spec(args: argparse.Namespace) -> int:
+    coordinator = {"coordinator_name": args.coordinator_name, "coordinator_address": args.coordinator_address}
+    cluster_spec((), args.job_name, **coordinator)  # an outage must not hide a bad flag
+    terminal.show_json(flags.resolve(args).cluster_spec(args.job_name, **coordinator))
+    return 0
+
+
+BUILT_IN: dict[str, Callable[[Subparsers], None]] = {
+    "list": _add_list,
+    "describe": _add_describe,
+    "master": _add_master,
+    "endpoints": _add_endpoints,
+    "cluster-spec": _add_cluster_spec,
+}

@@ -1,0 +1,89 @@
+"""The flags that commands share, and the client calls that they stand for."""
+
+from __future__ import annotations
+
+import argparse
+
+from .._client import Client
+from .._options import NETWORKS
+from .._results import Description, Resolution, TpuList
+from . import terminal
+
+
+class _CommandClient(Client):
+    def _warn(self, message: str) -> None:
+        terminal.warn(message)
+
+
+def add_common(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
+    group = parser.add_argument_group("service", "A token is read from TPU_DISCOVERY_TOKEN.")
+    group.add_argument(
+        "--url",
+        help="the service, or a comma list of replicas (default: TPU_DISCOVERY_URL, or http://127.0.0.1:8400)",
+    )
+    group.add_argument(
+        "--timeout", type=float, default=3.0, metavar="SECONDS", help="for the whole call (default: 3)"
+    )
+    group.add_argument(
+        "--no-fallback", action="store_true", help="do not use the environment when the service fails"
+    )
+    group.add_argument("--use-proxy", action="store_true", help="heed http_proxy, https_proxy and no_proxy")
+
+
+def add_name(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "name", nargs="*", metavar="NAME", help="a TPU, or several to join in order (default: this job's own)"
+    )
+    group = parser.add_argument_group("where to look")
+    for place in ("zone", "project", "namespace", "source"):
+        group.add_argument(f"--{place}", help=f"only in this {place}")
+
+
+def add_address_options(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("addresses")
+    group.add_argument("--network", choices=NETWORKS, help="which addresses (default: internal)")
+    group.add_argument("--port", type=int, help="a port for every endpoint, in place of the TPU's own")
+    group.add_argument(
+        "--allow", action="append", metavar="STATUS", help="accept a TPU that is unhealthy or not_ready"
+    )
+    group.add_argument("--max-age", type=float, metavar="SECONDS", help="fail if the listing is older")
+    group.add_argument("--generation", help="fail if the TPU is no longer the one that had this generation")
+
+
+def client(args: argparse.Namespace) -> Client:
+    fallback = not args.no_fallback
+    return _CommandClient(args.url, timeout=args.timeout, fallback=fallback, use_proxy=args.use_proxy)
+
+
+def names(args: argparse.Namespace) -> list[str] | None:
+    """An empty argument, as from an unset shell variable, stays in the list and is refused."""
+    return args.name or None
+
+
+def place(args: argparse.Namespace) -> dict[str, str | None]:
+    return {"zone": args.zone, "project": args.project, "namespace": args.namespace, "source": args.source}
+
+
+def resolve(args: argparse.Namespace) -> Resolution:
+    found = client(args).resolve(
+        names(args),
+        zone=args.zone,
+        project=args.project,
+        namespace=args.namespace,
+        source=args.source,
+        network=args.network,
+        port=args.port,
+        allow=args.allow,
+        max_age=args.max_age,
+        generation=args.generation,
+    )
+    warn_if_stale(found)
+    return found
+
+
+def warn_if_stale(answer: Resolution | Description | TpuList) -> None:
+    if answer.stale:
+        terminal.warn(
+            f"This answer is stale: the service cannot refresh a listing that is {answer.age} s old."
+        )

@@ -1,0 +1,69 @@
+"""Descriptions as text for people. Programs should ask for JSON: this layout may change."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from .._text import printable
+
+_Members = Mapping[str, Any]
+
+_TPU_COLUMNS = {
+    "NAME": "name",
+    "STATUS": "status",
+    "STATE": "state",
+    "TYPE": "accelerator_type",
+    "TOPOLOGY": "topology",
+    "CHIPS": "chips",
+    "WORKERS": "worker_count",
+    "ZONE": "zone",
+    "PROJECT": "project",
+}
+# Shown only when they tell TPUs apart.
+_PLACE_COLUMNS = {"NAMESPACE": "namespace", "SOURCE": "source"}
+_WORKER_COLUMNS = {
+    "RANK": "rank",
+    "SLICE": "slice",
+    "WORKER": "worker",
+    "ADDRESS": "address",
+    "PORT": "port",
+    "EXTERNAL": "external_address",
+}
+
+
+def tpu_table(tpus: Sequence[_Members]) -> list[str]:
+    places = {head: key for head, key in _PLACE_COLUMNS.items() if len({_cell(t.get(key)) for t in tpus}) > 1}
+    return _table({**_TPU_COLUMNS, **places}, tpus)
+
+
+def description_lines(tpu: _Members) -> list[str]:
+    shown = {key: value for key, value in tpu.items() if key != "workers" and value not in (None, "", {}, [])}
+    lines = _align([[f"{printable(key)}:", _cell(value)] for key, value in shown.items()])
+    return [*lines, "", *_table(_WORKER_COLUMNS, tpu["workers"])] if tpu["workers"] else lines
+
+
+def _table(columns: Mapping[str, str], items: Sequence[_Members]) -> list[str]:
+    return _align([list(columns), *([_cell(item.get(key)) for key in columns.values()] for item in items)])
+
+
+def _align(rows: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    return ["  ".join(cell.ljust(width) for cell, width in zip(row, widths)).rstrip() for row in rows]
+
+
+def _cell(value: object) -> str:
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if isinstance(value, list):
+        return ", ".join(map(_slice, value))
+    if isinstance(value, dict):
+        return printable(", ".join(f"{key}={each}" for key, each in value.items()))
+    return "-" if value is None or value == "" else printable(str(value))
+
+
+def _slice(item: object) -> str:
+    if isinstance(item, dict) and {"name", "worker_count"} <= item.keys():
+        count = item["worker_count"]
+        return printable(f"{item['name']} ({count} worker{'' if count == 1 else 's'})")
+    return printable(str(item))

@@ -1,0 +1,58 @@
+"""All output: results on standard output, the rest on standard error, none of it able to steer a terminal."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+from collections.abc import Iterable
+from typing import TextIO
+
+from .._errors import DiscoveryError
+from .._text import printable
+
+
+def show(lines: Iterable[str]) -> None:
+    try:
+        _write(sys.stdout, lines)
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        discard_output()
+        raise DiscoveryError(f"Cannot write the result ({error.strerror}).") from error
+
+
+def show_json(value: object) -> None:
+    import json
+
+    show(json.dumps(value, indent=2).split("\n"))
+
+
+def warn(message: str) -> None:
+    tell(f"warning: {message}")
+
+
+def tell(message: str) -> None:
+    try:
+        _write(sys.stderr, [f"tpu-discovery: {message}"])
+    except OSError:
+        _discard(sys.stderr)
+
+
+def discard_output() -> None:
+    _discard(sys.stdout)
+
+
+def _discard(stream: TextIO) -> None:
+    """Python flushes once more as it exits, and would report the same failure."""
+    with contextlib.suppress(OSError), open(os.devnull, "wb") as nowhere:
+        os.dup2(nowhere.fileno(), stream.fileno())
+
+
+def _write(stream: TextIO | None, lines: Iterable[str]) -> None:
+    if stream is None:  # the program was started with this descriptor closed
+        return
+    text = "".join(f"{printable(line)}\n" for line in lines)
+    encoding = stream.encoding or "utf-8"
+    stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
+    stream.flush()

@@ -1,0 +1,219 @@
+"""The client: which of the service, the environment and the name itself answers a call."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from ._cluster_spec import cluster_spec
+from ._environment import CONFIG, NAME, Environment, Unusable
+from ._errors import InvalidRequest, NotFound, Unavailable
+from ._options import Keywords, Options, check_options, check_timeout, filter_query
+from ._results import Description, Resolution, TpuList
+from ._targets import Target, is_literal, name_text, narrow, parse_target, resolve_literal
+
+if TYPE_CHECKING:
+    import builtins
+
+    from typing_extensions import Unpack
+
+
+class Client:
+    """Asks a tpu-discovery service about TPUs. One client may be shared by threads and across `fork`.
+
+    url        The service, or a list or comma list of its replicas. The default is TPU_DISCOVERY_URL, and
+               then http://127.0.0.1:8400.
+    token      A bearer token. The default is TPU_DISCOVERY_TOKEN.
+    timeout    Seconds for a whole call, over all replicas.
+    fallback   Whether the environment may answer when the service cannot.
+    use_proxy  Whether to heed http_proxy, https_proxy and no_proxy.
+    """
+
+    def __init__(
+        self,
+        url: str | Sequence[str] | None = None,
+        *,
+        token: str | None = None,
+        timeout: float = 3.0,
+        fallback: bool = True,
+        use_proxy: bool = False,
+    ) -> None:
+        from ._service import Service  # brings in sockets and JSON, which a bare import can do without
+
+        self._timeout = check_timeout(timeout)
+        self._fallback = fallback
+        self._service = Service(url, token, self._timeout, use_proxy)
+
+    def __repr__(self) -> str:
+        return f"Client({self._service.url!r}, timeout={self._timeout!r}, fallback={self._fallback!r})"
+
+    def resolve(
+        self,
+        name: str | Sequence[str] | None = None,
+        *,
+        zone: str | None = None,
+        project: str | None = None,
+        namespace: str | None = None,
+        source: str | None = None,
+        network: str | None = None,
+        port: int | None = None,
+        allow: str | Iterable[str] | None = None,
+        max_age: float | None = None,
+        generation: str | None = None,
+    ) -> Resolution:
+        """Return where a TPU's workers are, or raise a DiscoveryError.
+
+        name        A name, a list of names, `projects/P/locations/Z/nodes/N`, a `grpc://` list, `local` or
+                    `/bns/...`. With none, the environment says which TPU is meant.
+        zone, project, namespace, source
+                    Where to look, if the name is in use in several places.
+        network     "internal" (the default) or "external" addresses.
+        port        A port for every endpoint, in place of the TPU's own.
+        allow       "unhealthy", "not_ready" or both: accept such a TPU if every worker has an address.
+        max_age     Raise Unavailable if the service's listing is older than this many seconds.
+        generation  Raise Gone if the TPU is no longer the one that had this generation.
+        """
+        place = Keywords(zone=zone, project=project, namespace=namespace, source=source)
+        terms = Keywords(network=network, port=port, allow=allow, max_age=max_age, generation=generation)
+        options = check_options({**place, **terms})
+        text = name_text(name)
+        if text is None:
+            return self._resolve_own(options)
+        if is_literal(text):
+            return _literal(text, options)
+        target = parse_target(text)
+        return self._ask(target, narrow(options, target))
+
+    def master(self, name: str | Sequence[str] | None = None, **options: Unpack[Keywords]) -> str:
+        """Return `grpc://` and the first worker's endpoint. Takes what `resolve` takes."""
+        return self.resolve(name, **options).master
+
+    def endpoints(
+        self, name: str | Sequence[str] | None = None, **options: Unpack[Keywords]
+    ) -> builtins.list[str]:
+        """Return each worker's `host:port`, by rank. Takes what `resolve` takes."""
+        return self.resolve(name, **options).endpoints
+
+    def cluster_spec(
+        self,
+        name: str | Sequence[str] | None = None,
+        *,
+        job_name: str = "worker",
+        coordinator_name: str | None = None,
+        coordinator_address: str | None = None,
+        **options: Unpack[Keywords],
+    ) -> dict[str, builtins.list[str]] | None:
+        """Return what `tf.train.ClusterSpec` takes. Takes what `resolve` takes, too."""
+        cluster_spec((), job_name, coordinator_name, coordinator_address)  # an outage must not hide a bad one
+        return self.resolve(name, **options).cluster_spec(
+            job_name, coordinator_name=coordinator_name, coordinator_address=coordinator_address
+        )
+
+    def describe(
+        self,
+        name: str | Sequence[str] | None = None,
+        *,
+        zone: str | None = None,
+        project: str | None = None,
+        namespace: str | None = None,
+        source: str | None = None,
+    ) -> Description:
+        """Return all that the service knows of a TPU, in whatever state it is. There is no fallback."""
+        options = check_options(Keywords(zone=zone, project=project, namespace=namespace, source=source))
+        text = name_text(name)
+        if text is None:
+            target = _own_name()
+            return self._service.describe(target, _with_defaults(options, target))
+        if is_literal(text):
+            raise InvalidRequest(f"{text[:80]!r} is an address, which has no description. Give a TPU's name.")
+        target = parse_target(text)
+        return self._service.describe(target, narrow(options, target))
+
+    def list(
+        self,
+        *,
+        status: str | None = None,
+        zone: str | None = None,
+        project: str | None = None,
+        accelerator_type: str | None = None,
+        labels: Mapping[str, str] | None = None,
+    ) -> TpuList:
+        """Return the TPUs that match every filter, without their workers. There is no fallback."""
+        filters = {"status": status, "zone": zone, "project": project, "accelerator_type": accelerator_type}
+        return self._service.tpus(filter_query(filters, labels))
+
+    def _resolve_own(self, options: Options) -> Resolution:
+        try:
+            own = Environment(os.environ).own_tpu(options)
+        except Unusable as why:
+            raise _nameless(str(why)) from None
+        if isinstance(own, Resolution):
+            return own
+        variable, target = own
+        options = _with_defaults(options, target)
+        try:
+            return self._ask(target, options)
+        except NotFound:
+            # KubeRay and LeaderWorkerSet put names of their own in TPU_NAME.
+            if variable == NAME and self._fallback and (found := self._own_hosts(target, options)):
+                return found
+            raise
+
+    def _own_hosts(self, target: Target, options: Options) -> Resolution | None:
+        try:
+            variable, found = Environment(os.environ).stand_in(target, options, hosts_only=True)
+        except Unusable:
+            return None
+        self._warn(f"Using {variable} for {target.name!r}, a {NAME} that the service does not know.")
+        return found
+
+    def _ask(self, target: Target, options: Options) -> Resolution:
+        try:
+            return self._service.resolve(target, options)
+        except Unavailable as failure:
+            if not self._fallback:
+                raise
+            return self._fall_back(target, options, failure)
+
+    def _fall_back(self, target: Target, options: Options, failure: Unavailable) -> Resolution:
+        try:
+            variable, found = Environment(os.environ).stand_in(target, options, hosts_only=False)
+        except Unusable as why:
+            detail = f"{failure} The environment cannot stand in: {why}."
+            raise Unavailable(detail, code=failure.code, problem=failure.problem) from None
+        self._warn(f"Using {variable} for {target.name!r}. {failure}")
+        return found
+
+    def _warn(self, message: str) -> None:
+        import logging  # slow to import, and needed only in an outage
+
+        logging.getLogger("tpu_discovery").warning("%s", message)
+
+
+def _literal(text: str, options: Options) -> Resolution:
+    if options.generation is not None:
+        raise InvalidRequest("An address has no generation to check. Give a TPU's name, or no generation.")
+    try:
+        return resolve_literal(text, options.port, "literal")
+    except ValueError as error:
+        raise InvalidRequest(f"The grpc:// list is unusable ({error}). Write grpc://HOST:PORT,...") from None
+
+
+def _own_name() -> Target:
+    try:
+        named = Environment(os.environ).own_name()
+    except Unusable as why:
+        raise _nameless(str(why)) from None
+    if named is None:
+        raise _nameless(f"neither {NAME} nor {CONFIG} names a TPU")
+    return named[1]
+
+
+def _with_defaults(options: Options, target: Target) -> Options:
+    """As in TensorFlow, the caller's project and zone outrank those of the environment."""
+    return options._replace(project=options.project or target.project, zone=options.zone or target.zone)
+
+
+def _nameless(why: str) -> Unavailable:
+    return Unavailable(f"No name was given, and the environment cannot stand in: {why}. Give a TPU's name.")

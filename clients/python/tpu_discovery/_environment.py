@@ -1,0 +1,179 @@
+"""What the variables of TensorFlow and libtpu say about this job's TPU, and when that may be believed.
+
+A wrong address hurts more than no answer, so every doubt raises Unusable.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+
+from ._addresses import DEFAULT_PORT, join_endpoint
+from ._host_lists import GRPC, canonical_host, parse_endpoints, parse_hosts
+from ._options import Options
+from ._results import Resolution
+from ._targets import Target, is_literal, parse_target, resolve_literal
+
+ENDPOINTS = "KUBE_GOOGLE_CLOUD_TPU_ENDPOINTS"
+NAME = "TPU_NAME"
+CONFIG = "TPU_CONFIG"
+PROCESSES = "TPU_PROCESS_ADDRESSES"
+HOSTNAMES = "TPU_WORKER_HOSTNAMES"
+SLICE_COUNT = "MEGASCALE_NUM_SLICES"
+
+_Reader = Callable[[], list[str]]
+
+
+class Unusable(Exception):
+    """The environment cannot answer. The message says why, as a clause."""
+
+
+class Environment:
+    """The TPU variables as they stood at one moment. Empty ones count as unset."""
+
+    def __init__(self, variables: Mapping[str, str]) -> None:
+        names = (ENDPOINTS, NAME, CONFIG, PROCESSES, HOSTNAMES, SLICE_COUNT)
+        self._set = {name: value for name in names if (value := variables.get(name, "").strip())}
+
+    def own_tpu(self, options: Options) -> Resolution | tuple[str, Target]:
+        """What no name means: an answer, or a variable and the name in it. TensorFlow's order comes first."""
+        if ENDPOINTS in self._set or is_literal(self._set.get(NAME, "")):
+            self._check_options(options)
+            return self._own_address(options.port)
+        if named := self.own_name():
+            return named
+        if PROCESSES not in self._set and HOSTNAMES not in self._set:
+            raise Unusable(f"none of {ENDPOINTS}, {NAME}, {CONFIG}, {PROCESSES} and {HOSTNAMES} gives a TPU")
+        self._check_options(options)
+        return _first_usable(None, self._host_readers(None, options))[1]
+
+    def own_name(self) -> tuple[str, Target] | None:
+        """The first variable that names this job's TPU, and that name."""
+        return next(((variable, claim) for variable, claim in self._claims() if claim.names), None)
+
+    def stand_in(self, target: Target, options: Options, *, hosts_only: bool) -> tuple[str, Resolution]:
+        """The variable that can answer for `target` in place of the service, and its answer."""
+        if len(target.names) > 1:
+            raise Unusable("it describes one TPU, not a list")
+        self._check_options(options)
+        readers = {} if hosts_only else self._endpoint_readers(target.name, options)
+        readers.update(self._host_readers(target.name, options))
+        if not readers:
+            raise Unusable(f"{ENDPOINTS}, {PROCESSES} and {HOSTNAMES} are not set, and {NAME} is no address")
+        return _first_usable(target.name, readers)
+
+    def _own_address(self, port: int | None) -> Resolution:
+        try:
+            if ENDPOINTS in self._set:
+                return Resolution(origin="environment", endpoints=parse_endpoints(self._set[ENDPOINTS], port))
+            return resolve_literal(self._set[NAME], port, "environment")
+        except ValueError as error:
+            raise _rejected(ENDPOINTS if ENDPOINTS in self._set else NAME, error) from None
+
+    def _check_options(self, options: Options) -> None:
+        if options.network == "external":
+            raise Unusable("it cannot vouch for external addresses")
+        for option in ("generation", "max_age", "namespace", "source"):
+            if getattr(options, option) is not None:
+                raise Unusable(f"it cannot vouch for the {option} asked for")
+        for field in ("project", "zone"):
+            if asked := getattr(options, field):
+                self._check_place(field, asked)
+
+    def _check_place(self, field: str, asked: str) -> None:
+        for variable, claim in self._claims():
+            if (own := getattr(claim, field)) and own != asked:
+                raise Unusable(f"{variable} gives the {field} {own[:80]!r}, not {asked!r}")
+
+    def _endpoint_readers(self, name: str, options: Options) -> dict[str, _Reader]:
+        variables = [ENDPOINTS] if ENDPOINTS in self._set else []
+        if self._set.get(NAME, "").startswith(GRPC):
+            variables.append(NAME)
+        return {variable: partial(self._endpoints, variable, name, options.port) for variable in variables}
+
+    def _endpoints(self, variable: str, name: str, port: int | None) -> list[str]:
+        for claimant, claim in self._claims():
+            if claim.names and claim.name != name:
+                raise ValueError(f"it describes {claim.name[:80]!r}, according to {claimant}")
+        return parse_endpoints(self._set[variable], port)
+
+    def _host_readers(self, name: str | None, options: Options) -> dict[str, _Reader]:
+        variables = [variable for variable in (PROCESSES, HOSTNAMES) if variable in self._set]
+        return {variable: partial(self._hosts, variable, name, options.port) for variable in variables}
+
+    def _hosts(self, variable: str, name: str | None, port: int | None) -> list[str]:
+        if name and not any(claim.name == name for _, claim in self._claims()):
+            raise ValueError(f"neither {NAME} nor {CONFIG} says that this slice is {name!r}")
+        if not re.fullmatch(r"0*[01]", count := self._set.get(SLICE_COUNT, "1")):
+            raise ValueError(f"it covers one slice, and {SLICE_COUNT} is {count[:40]!r}")
+        hosts = parse_hosts(self._set[variable], with_ports=variable == PROCESSES)
+        if name and _says_localhost(hosts):
+            raise ValueError("it says localhost, which is no TPU's address")
+        return [join_endpoint(host, port or DEFAULT_PORT) for host in hosts]
+
+    def _claims(self) -> Iterator[tuple[str, Target]]:
+        """Each variable that says which TPU is this job's. A malformed one might have said any."""
+        if named := self._named():
+            yield NAME, named
+        if configured := self._configured():
+            yield CONFIG, configured
+
+    def _named(self) -> Target | None:
+        if NAME not in self._set or is_literal(self._set[NAME]):
+            return None
+        try:
+            return parse_target(self._set[NAME])
+        except ValueError as error:
+            raise _rejected(NAME, error) from None
+
+    def _configured(self) -> Target | None:
+        try:
+            return _parse_config(self._set[CONFIG]) if CONFIG in self._set else None
+        except ValueError as error:
+            raise _rejected(CONFIG, error) from None
+
+
+def _first_usable(name: str | None, readers: Mapping[str, _Reader]) -> tuple[str, Resolution]:
+    reasons = []
+    for variable, read in readers.items():
+        try:
+            return variable, Resolution(origin="environment", name=name, endpoints=read())
+        except ValueError as error:
+            reasons.append(str(_rejected(variable, error)))
+    raise Unusable("; ".join(reasons))
+
+
+def _rejected(variable: str, error: ValueError) -> Unusable:
+    return Unusable(f"{variable} is unusable ({str(error).rstrip('.')})")
+
+
+def _says_localhost(hosts: list[str]) -> bool:
+    # Several loopback addresses are somebody's deliberate local cluster, and stay usable.
+    names = [canonical_host(host) for host in hosts]
+    return names in (["127.0.0.1"], ["::1"]) or any(
+        re.fullmatch(r"(.*\.)?localhost(\.localdomain)?", name) for name in names
+    )
+
+
+def _parse_config(text: str) -> Target:
+    import json  # slow to import, and few jobs set the variable
+
+    try:
+        config = json.loads(text)
+    except (ValueError, RecursionError):
+        raise ValueError("it is not JSON") from None
+    if not isinstance(config, dict):
+        raise ValueError("it is not a JSON object")
+    name, project, zone = (_config_member(config, key) for key in ("tpu_node_name", "project", "zone"))
+    named = parse_target(name) if name else Target(())
+    return Target(named.names, named.project or project, named.zone or zone)
+
+
+def _config_member(config: dict[str, object], key: str) -> str | None:
+    value = config.get(key)
+    if value is None:
+        return None
+    if isinstance(value, bool) or not isinstance(value, (str, int)) or not str(value).isprintable():
+        raise ValueError(f"its {key} is not a line of text")
+    return str(value) or None  # a project may be given by its number

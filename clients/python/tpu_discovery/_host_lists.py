@@ -1,0 +1,68 @@
+"""Comma lists of workers, as TensorFlow and libtpu take them. One bad entry raises ValueError."""
+
+from __future__ import annotations
+
+import re
+
+from ._addresses import DEFAULT_PORT, is_host, join_endpoint, parse_port, split_endpoint
+
+GRPC = "grpc://"
+
+
+def parse_endpoints(text: str, port: int | None = None) -> list[str]:
+    """Read `grpc://host:port,...`, where a scheme or a port may be missing. `port` replaces every port."""
+    entries = _entries(text)
+    if ":" not in entries[0] and entries[0].strip("0123456789."):
+        raise ValueError(f"{entries[0][:80]!r} is not a grpc:// address")
+    workers = [split_endpoint(entry.removeprefix(GRPC)) for entry in entries]
+    return [join_endpoint(host, port or own or DEFAULT_PORT) for host, own in workers]
+
+
+def parse_hosts(text: str, *, with_ports: bool = False) -> list[str]:
+    """Read the hosts of `host`, `host:port` and `host:port:address` entries.
+
+    `with_ports` says that entries normally end in a port, which an IPv6 address without brackets hides.
+    """
+    hosts = [_host(entry, with_ports) for entry in _entries(text)]
+    seen = set()
+    for host in hosts:
+        if (key := canonical_host(host)) in seen:
+            raise ValueError(f"{host!r} is repeated, so its entries are not one for each worker")
+        seen.add(key)
+    return hosts
+
+
+def canonical_host(host: str) -> str:
+    if ":" not in host:
+        return host.lower().rstrip(".")
+    import ipaddress  # slow to import, and seldom needed
+
+    return str(ipaddress.IPv6Address(host))
+
+
+def _entries(text: str) -> list[str]:
+    entries = [entry.strip() for entry in text.split(",")]
+    while entries and not entries[-1]:
+        entries.pop()
+    # To skip a gap would renumber every worker after it.
+    if not entries or not all(entries):
+        raise ValueError("it has an empty entry")
+    return entries
+
+
+def _host(entry: str, with_ports: bool) -> str:
+    if entry == "local":  # how Kaggle's images say "no other process"
+        raise ValueError("'local' is not a host")
+    if with_ports and is_host(entry) and re.search(r"[^:]:[0-9]{4}\Z", entry):
+        raise ValueError(f"{entry!r} may be an address or an address and a port; bracket the address")
+    try:
+        return split_endpoint(entry)[0]
+    except ValueError:
+        triple = re.fullmatch(r"([^:]+):([^:]+):(.+)", entry)
+        if not triple or not is_host(triple[1]):
+            raise
+    parse_port(triple[2])
+    address, port = split_endpoint(triple[3])
+    if port is not None:
+        raise ValueError(f"{entry[:80]!r} is not host:port:address")
+    return address

@@ -1,0 +1,126 @@
+"""The values that the client returns. They are plain classes because `dataclasses` is slow to import."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal
+
+from ._cluster_spec import cluster_spec
+
+Origin = Literal["service", "environment", "literal"]
+
+
+class Resolution:
+    """Where a TPU's workers are. Immutable; made by `Client.resolve`.
+
+    name        The name that was resolved, or None if there was none.
+    master      `grpc://` and the first endpoint; "" for `local`; a `/bns/` address as given.
+    origin      "service", "environment" or "literal".
+    generation  Changes when the TPU is recreated or its addresses change. None unless from the service.
+    age         Seconds since the service listed the TPU. None unless from the service.
+    stale       Whether the service has been unable to refresh that listing.
+    """
+
+    name: str | None
+    master: str
+    origin: Origin
+    generation: str | None
+    age: float | None
+    stale: bool
+    _endpoints: tuple[str, ...]
+    _slices: tuple[tuple[str, int], ...]
+
+    def __init__(
+        self,
+        *,
+        origin: Origin,
+        endpoints: Iterable[str] = (),
+        master: str = "",
+        name: str | None = None,
+        slices: Iterable[tuple[str, int]] = (),
+        generation: str | None = None,
+        age: float | None = None,
+        stale: bool = False,
+    ) -> None:
+        endpoints = tuple(endpoints)
+        vars(self).update(
+            name=name,
+            master=f"grpc://{endpoints[0]}" if endpoints else master,
+            origin=origin,
+            generation=generation,
+            age=age,
+            stale=stale,
+            _endpoints=endpoints,
+            _slices=tuple(slices),
+        )
+
+    @property
+    def endpoints(self) -> list[str]:
+        """Each worker's `host:port`, by rank."""
+        return list(self._endpoints)
+
+    @property
+    def slices(self) -> list[dict[str, Any]]:
+        """The `name` and `worker_count` of each slice, in order. Empty unless from the service."""
+        return [{"name": name, "worker_count": count} for name, count in self._slices]
+
+    def cluster_spec(
+        self,
+        job_name: str = "worker",
+        *,
+        coordinator_name: str | None = None,
+        coordinator_address: str | None = None,
+    ) -> dict[str, list[str]] | None:
+        """Return what `tf.train.ClusterSpec` takes, or None for `local` and `/bns/` names."""
+        spec = cluster_spec(self._endpoints, job_name, coordinator_name, coordinator_address)
+        return spec if self._endpoints else None
+
+    def __setattr__(self, name: str, value: object) -> None:
+        raise AttributeError("a Resolution cannot be changed")
+
+    def __delattr__(self, name: str) -> None:
+        raise AttributeError("a Resolution cannot be changed")
+
+    def __eq__(self, other: object) -> bool:
+        """Age and staleness do not count: asking twice about an unchanged TPU gives equal results."""
+        return self._content() == other._content() if isinstance(other, Resolution) else NotImplemented
+
+    def __hash__(self) -> int:
+        return hash(self._content())
+
+    def __repr__(self) -> str:
+        shown = ("name", "master", "endpoints", "origin", "generation", "age", "stale")
+        return f"Resolution({', '.join(f'{field}={getattr(self, field)!r}' for field in shown)})"
+
+    def _content(self) -> tuple[object, ...]:
+        return self.name, self.master, self.origin, self.generation, self._endpoints, self._slices
+
+
+class Description(dict[str, Any]):
+    """The service's description of a TPU, as a dict, with the `age` and `stale` of that answer."""
+
+    def __init__(self, members: Mapping[str, Any], *, age: float = 0, stale: bool = False) -> None:
+        super().__init__(members)
+        self.age = age
+        self.stale = stale
+
+
+class TpuList(list[dict[str, Any]]):
+    """Descriptions of TPUs, as a list, with the `age` and `stale` of that answer.
+
+    `unchecked` has the `scope`, `code` and `detail` of each scope that could not be read. Unless it is
+    empty, TPUs may be missing from the list.
+    """
+
+    def __init__(
+        self,
+        tpus: Iterable[dict[str, Any]],
+        *,
+        unchecked: Iterable[dict[str, Any]] = (),
+        age: float = 0,
+        stale: bool = False,
+    ) -> None:
+        super().__init__(tpus)
+        self.unchecked = list(unchecked)
+        self.age = age
+        self.stale = stale

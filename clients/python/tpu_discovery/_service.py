@@ -1,0 +1,81 @@
+"""The routes of the HTTP API, as calls."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, TypeVar
+
+from . import _answers
+from ._errors import InvalidRequest
+from ._options import Options
+from ._results import Description, Resolution, TpuList
+from ._targets import Target
+from ._transport.dialer import Dialer
+from ._transport.failover import Replicas
+from ._transport.replies import Reply
+from ._transport.urls import Url, parse_url, quote
+from ._version import __version__
+
+DEFAULT_URL = "http://127.0.0.1:8400"
+
+T = TypeVar("T")
+
+
+class Service:
+    def __init__(
+        self, url: str | Sequence[str] | None, token: str | None, timeout: float, use_proxy: bool
+    ) -> None:
+        urls = _urls(url)
+        headers = {
+            "User-Agent": f"tpu-discovery/{__version__}",
+            "Accept": "application/json, application/problem+json",
+            "Accept-Encoding": "identity",
+            **_authorization(token),
+        }
+        self.url = ",".join(map(str, urls))
+        self._replicas = Replicas([Dialer(each, headers, use_proxy) for each in urls])
+        self._timeout = timeout
+
+    def resolve(self, target: Target, options: Options) -> Resolution:
+        return self._get(f"{_path(target)}/endpoints", options.query(), _answers.resolution)
+
+    def describe(self, target: Target, options: Options) -> Description:
+        return self._get(_path(target), options.query(), _answers.description)
+
+    def tpus(self, query: list[tuple[str, str]]) -> TpuList:
+        return self._get("/tpus", query, _answers.tpu_list)
+
+    def _get(self, path: str, query: list[tuple[str, str]], read: Callable[[Any, Reply], T]) -> T:
+        if query:
+            path += "?" + "&".join(f"{name}={quote(value)}" for name, value in query)
+        return self._replicas.get(path, partial(_answers.interpret, read), self._timeout)
+
+
+def _path(target: Target) -> str:
+    return "/tpus/" + ",".join(map(quote, target.names))
+
+
+def _urls(url: str | Sequence[str] | None) -> list[Url]:
+    setting = "url"
+    if url is None or url == "":
+        setting, url = "TPU_DISCOVERY_URL", os.environ.get("TPU_DISCOVERY_URL", "").strip() or DEFAULT_URL
+    if not isinstance(url, Sequence) or not all(isinstance(each, str) for each in url):
+        raise InvalidRequest(f"url must be a string such as {DEFAULT_URL}, or a list of them.")
+    texts = (url if isinstance(url, str) else ",".join(url)).split(",")
+    try:
+        urls = [parse_url(text.strip()) for text in texts if text.strip()] or [parse_url("")]
+    except ValueError as error:
+        raise InvalidRequest(f"{setting} is unusable ({error}). Write it like {DEFAULT_URL}.") from None
+    return list(dict.fromkeys(urls))
+
+
+def _authorization(token: str | None) -> dict[str, str]:
+    setting = "token"
+    if token is None:
+        setting, token = "TPU_DISCOVERY_TOKEN", os.environ.get("TPU_DISCOVERY_TOKEN", "")
+    if not isinstance(token, str) or not re.fullmatch(r"[!-~]*", token := token.strip()):
+        raise InvalidRequest(f"{setting} is not a token. Use one word of visible ASCII characters.")
+    return {"Authorization": f"Bearer {token}"} if token else {}

@@ -1,0 +1,10 @@
+"""Text from outside, made safe for a terminal or a log."""
+
+from __future__ import annotations
+
+
+def printable(text: str) -> str:
+    """Return `text` on one line, with control characters and other invisible ones spelled as escapes."""
+    if text.isprintable():
+        return text
+    return "".join(sign if sign.isprintable() else ascii(sign)[1:-1] for sign in " ".join(text.split()))
