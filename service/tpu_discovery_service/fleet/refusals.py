@@ -1,0 +1,133 @@
+"""The words of each refusal: its cause and its fix."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict
+
+from .finding import Code, Refusal
+from .listing import ScopeState
+from .scope import Place
+from .tpu import Status, Tpu
+
+_MOST_NAMED = 8  # scopes or places in one sentence; the JSON members have them all
+
+
+def not_found(
+    name: str, place: Place, checked: Sequence[ScopeState], unchecked: Sequence[ScopeState]
+) -> Refusal:
+    where = f" with {_narrowing(place)}" if place != Place() else ""
+    detail = f"No TPU named {name!r}{where} is in {_scope_names(checked)}."
+    if not checked:
+        detail = f"This service lists no TPUs{where}, so it does not know {name!r}."
+    if unchecked:
+        detail += f" Access to {_scope_names(unchecked)} is denied, so that was not checked."
+    detail += " Check the name, project and zone; /scopes shows what is listed."
+    return Refusal(Code.NOT_FOUND, detail, name, _scope_members(checked, unchecked))
+
+
+def only_on_record(name: str, record: ScopeState, live: ScopeState) -> Refusal:
+    detail = (
+        f"{name!r} is in {record.scope.name}, but {live.scope.name} does not list it, so it is gone."
+        " If the API cannot see this TPU, give it a bare name in the file."
+    )
+    return Refusal(Code.NOT_FOUND, detail, name, _scope_members([live], []))
+
+
+def unreadable(name: str | None, states: Sequence[ScopeState]) -> Refusal:
+    denied = all(state.failure and state.failure.denied for state in states)
+    subject = f"Cannot tell where {name!r} is" if name else "Cannot list the TPUs"
+    first = states[0]
+    detail = f"{subject}: {first.scope.name} cannot be read. {trouble(first)[1]}"
+    if others := states[1:]:
+        detail += f" Nor can {_scope_names(others)}; /scopes says why."
+    code = Code.UPSTREAM_DENIED if denied else Code.UNAVAILABLE
+    return Refusal(code, detail, name, (("unchecked", unchecked_entries(states)),))
+
+
+def too_old(name: str, max_age: float) -> Refusal:
+    detail = (
+        f"The listing with {name!r} is older than max_age={max_age:g}. Try again, or allow a greater age."
+    )
+    return Refusal(Code.UNAVAILABLE, detail, name)
+
+
+def ambiguous(name: str, tpus: Sequence[Tpu]) -> Refusal:
+    places = [Place(source=t.source, project=t.project, zone=t.zone, namespace=t.namespace) for t in tpus]
+    fix = "Narrow the request by project, zone, namespace or source."
+    if len(set(places)) < len(places):
+        fix = "Rename one of them, or give each its full name in the inventory."
+    detail = f"{name!r} is in {len(tpus)} places: {_some(map(_narrowing, places), '; ')}. {fix}"
+    candidates = tuple(
+        {"name": name, **asdict(place), "status": tpu.status} for place, tpu in zip(places, tpus, strict=True)
+    )
+    return Refusal(Code.AMBIGUOUS, detail, name, (("candidates", candidates),))
+
+
+def by_status(tpu: Tpu) -> Refusal:
+    because = f" ({tpu.reason.rstrip('.')})" if tpu.reason else ""
+    if tpu.status is Status.GONE:
+        return _about(tpu, Code.GONE, f"is {tpu.state}{because}. Create it again, or use another TPU.")
+    if tpu.status is Status.UNHEALTHY:
+        fix = (
+            "Wait for it to recover, or ask with allow=unhealthy."
+            if tpu.complete
+            else "Wait for it to recover."
+        )
+        return _about(tpu, Code.UNHEALTHY, f"is {tpu.state} but {tpu.health}{because}. {fix}")
+    fix = "Start it, then ask again." if tpu.state == "STOPPED" else "Ask again when it is ready."
+    return _about(tpu, Code.NOT_READY, f"is not ready: it is {tpu.state}{because}. {fix}")
+
+
+def replaced(name: str, tpu: Tpu, wanted: str, actual: str) -> Refusal:
+    detail = (
+        f"{name!r} was recreated or its addresses changed: its generation is {actual}, not {wanted}."
+        " Resolve it again without the generation."
+    )
+    return Refusal(Code.REPLACED, detail, name, (("state", tpu.state), ("generation", actual)))
+
+
+def no_external_address(tpu: Tpu) -> Refusal:
+    # A TPU that is still starting may yet get one; a ready one will not.
+    code = Code.NOT_READY if tpu.status is Status.NOT_READY else Code.INVALID_REQUEST
+    return _about(tpu, code, "has a worker with no external address. Leave out network=external.")
+
+
+def trouble(state: ScopeState) -> tuple[Code, str]:
+    """Why a scope has no fresh listing."""
+    if state.failure:
+        return Code.UPSTREAM_DENIED if state.failure.denied else Code.UNAVAILABLE, state.failure.detail
+    if state.listing:
+        return Code.UNAVAILABLE, "Its refresh is overdue. Try again, or check the service's log."
+    return Code.UNAVAILABLE, "Its first listing is still loading. Try again in a moment."
+
+
+def unchecked_entries(states: Iterable[ScopeState]) -> tuple[dict[str, str], ...]:
+    troubles = ((state.scope.name, *trouble(state)) for state in states)
+    return tuple({"scope": scope, "code": code, "detail": detail} for scope, code, detail in troubles)
+
+
+def _about(tpu: Tpu, code: Code, words: str) -> Refusal:
+    members = (("state", tpu.state), ("health", tpu.health), ("reason", tpu.reason))
+    return Refusal(code, f"{tpu.name!r} {words}", tpu.name, members)
+
+
+def _scope_members(
+    checked: Sequence[ScopeState], unchecked: Sequence[ScopeState]
+) -> tuple[tuple[str, object], ...]:
+    return ("scopes", tuple(state.scope.name for state in checked)), (
+        "unchecked",
+        unchecked_entries(unchecked),
+    )
+
+
+def _narrowing(place: Place) -> str:
+    return ", ".join(f"{field}={value}" for field, value in vars(place).items() if value is not None)
+
+
+def _scope_names(states: Sequence[ScopeState]) -> str:
+    return _some((state.scope.name for state in states), ", ")
+
+
+def _some(items: Iterable[str], separator: str) -> str:
+    names = list(items)
+    more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
+    return separator.join(names[:_MOST_NAMED]) + more

@@ -1,0 +1,23 @@
+"""What a name stands for: one slice, or several in order."""
+
+from dataclasses import dataclass
+
+from .tpu import Status, Tpu, digest
+
+_BEST_FIRST = tuple(Status)
+
+
+@dataclass(frozen=True)
+class Selection:
+    name: str
+    slices: tuple[Tpu, ...]
+
+    @property
+    def generation(self) -> str:
+        generations = [tpu.generation for tpu in self.slices]
+        return generations[0] if len(generations) == 1 else digest(*generations)
+
+    @property
+    def worst(self) -> Tpu:
+        """The first slice with the worst status. Its status and state are those of the whole."""
+        return max(self.slices, key=lambda tpu: _BEST_FIRST.index(tpu.status))
