@@ -1,0 +1,1 @@
+"""The refresh loop, and the snapshot that it keeps current."""

@@ -1,0 +1,39 @@
+"""When one scope is next listed. This is what bounds the load on upstream."""
+
+import math
+import random
+
+EARLY_GAP = 1.0  # seconds between two early refreshes of a scope
+MOST_INTERVALS = 6  # the longest back-off
+
+
+class Schedule:
+    """Not thread-safe: the poller's lock guards it."""
+
+    def __init__(self, interval: float) -> None:
+        self._interval = interval
+        self._regular = -math.inf
+        self._last_early = -math.inf
+        self._early_wanted = False
+        self._failures = 0
+
+    @property
+    def due(self) -> float:
+        return min(self._regular, self._last_early + EARLY_GAP) if self._early_wanted else self._regular
+
+    def ask_early(self) -> bool:
+        """Bring the next refresh forward, unless the scope is backing off."""
+        self._early_wanted = not self._failures
+        return self._early_wanted
+
+    def begin(self, now: float) -> None:
+        if now < self._regular:
+            self._last_early = now
+        self._early_wanted = False
+
+    def end(self, now: float, *, failed: bool) -> None:
+        self._failures = min(self._failures + 1, MOST_INTERVALS) if failed else 0
+        self._early_wanted &= not failed
+        intervals = min(2**self._failures, MOST_INTERVALS)
+        # Jitter keeps replicas out of step. It only shortens, so the stated bounds hold.
+        self._regular = now + self._interval * intervals * random.uniform(0.9, 1.0)
