@@ -1,0 +1,37 @@
+"""Puts the routes together."""
+
+import math
+
+from flask import Flask, request
+from flask.json.provider import DefaultJSONProvider
+from prometheus_client import CollectorRegistry
+
+from ..cache.refresher import Refresher
+from . import operations, tpus
+from .basis import note
+from .fleet_metrics import FleetMetrics
+from .problems import RETRY_AFTER, handle_errors
+
+
+class _Json(DefaultJSONProvider):
+    sort_keys = False
+    compact = True
+
+
+def create_app(refresher: Refresher, registry: CollectorRegistry) -> Flask:
+    app = Flask(__name__, static_folder=None)
+    app.json = _Json(app)
+    app.url_map.merge_slashes = False  # an empty name is an error, not a redirect to some other TPU
+    app.config.update(DEBUG=False, PROVIDE_AUTOMATIC_OPTIONS=False)
+    app.config[RETRY_AFTER] = str(math.ceil(refresher.store.snapshot.timing.refresh))
+    app.before_request(_note_route)
+    handle_errors(app)
+    app.register_blueprint(tpus.blueprint(refresher))
+    app.register_blueprint(operations.blueprint(refresher, registry))
+    registry.register(FleetMetrics(refresher.store))
+    return app
+
+
+def _note_route() -> None:
+    if request.url_rule:
+        note().route = request.url_rule.rule.replace("<name>", "{name}")

@@ -1,0 +1,449 @@
+openapi: 3.1.0
+info:
+  title: tpu-discovery
+  description: >-
+    Turns a Cloud TPU's name into its endpoints and ClusterSpec. Every route only reads, and answers
+    from listings that the service refreshes in the background.
+  license: {name: Apache-2.0, identifier: Apache-2.0}
+
+paths:
+  /tpus:
+    get:
+      operationId: listTpus
+      summary: The fleet, by name
+      parameters:
+        - $ref: "#/components/parameters/project"
+        - $ref: "#/components/parameters/zone"
+        - $ref: "#/components/parameters/namespace"
+        - $ref: "#/components/parameters/source"
+        - $ref: "#/components/parameters/status"
+        - $ref: "#/components/parameters/accelerator_type"
+        - $ref: "#/components/parameters/label"
+        - $ref: "#/components/parameters/If-None-Match"
+      responses:
+        "200":
+          description: The TPUs that pass the filters, and the scopes that could not be read.
+          headers: &headers
+            ETag: {$ref: "#/components/headers/ETag"}
+            Age: {$ref: "#/components/headers/Age"}
+            Cache-Status: {$ref: "#/components/headers/Cache-Status"}
+          content:
+            application/json:
+              schema:
+                type: object
+                required: [tpus, unchecked]
+                properties:
+                  tpus: {type: array, items: {$ref: "#/components/schemas/Summary"}}
+                  unchecked: {$ref: "#/components/schemas/Unchecked"}
+        "304": {$ref: "#/components/responses/NotModified"}
+        "400": {$ref: "#/components/responses/InvalidRequest"}
+        "503": {$ref: "#/components/responses/Unavailable"}
+
+  /tpus/{name}:
+    get:
+      operationId: describe
+      summary: A TPU's description, in any state
+      parameters:
+        - $ref: "#/components/parameters/name"
+        - $ref: "#/components/parameters/project"
+        - $ref: "#/components/parameters/zone"
+        - $ref: "#/components/parameters/namespace"
+        - $ref: "#/components/parameters/source"
+        - $ref: "#/components/parameters/If-None-Match"
+      responses:
+        "200":
+          description: The description. A gone or stopped TPU shows no address.
+          headers: *headers
+          content:
+            application/json:
+              schema: {$ref: "#/components/schemas/Description"}
+        "304": {$ref: "#/components/responses/NotModified"}
+        "400": {$ref: "#/components/responses/InvalidRequest"}
+        "404": {$ref: "#/components/responses/NotFound"}
+        "409": {$ref: "#/components/responses/Conflict"}
+        "503": {$ref: "#/components/responses/Unavailable"}
+
+  /tpus/{name}/master:
+    parameters: &address-parameters
+      - $ref: "#/components/parameters/name"
+      - $ref: "#/components/parameters/project"
+      - $ref: "#/components/parameters/zone"
+      - $ref: "#/components/parameters/namespace"
+      - $ref: "#/components/parameters/source"
+      - $ref: "#/components/parameters/network"
+      - $ref: "#/components/parameters/port"
+      - $ref: "#/components/parameters/allow"
+      - $ref: "#/components/parameters/max_age"
+      - $ref: "#/components/parameters/generation"
+      - $ref: "#/components/parameters/If-None-Match"
+    get:
+      operationId: master
+      summary: The address of the first worker
+      responses:
+        "200":
+          description: The address and a newline.
+          headers: *headers
+          content:
+            text/plain:
+              schema: {type: string, examples: ["grpc://192.0.2.2:8470\n"]}
+        <<: &address-errors
+          "304": {$ref: "#/components/responses/NotModified"}
+          "400": {$ref: "#/components/responses/InvalidRequest"}
+          "404": {$ref: "#/components/responses/NotFound"}
+          "409": {$ref: "#/components/responses/Conflict"}
+          "410": {$ref: "#/components/responses/Gone"}
+          "503": {$ref: "#/components/responses/Unavailable"}
+
+  /tpus/{name}/endpoints:
+    parameters: *address-parameters
+    get:
+      operationId: endpoints
+      summary: Every worker's endpoint, by rank
+      parameters:
+        - name: format
+          in: query
+          description: "`text` is one endpoint a line. `grpc` is the comma list that TensorFlow takes as a name."
+          schema: {type: string, enum: [json, text, grpc], default: json}
+      responses:
+        "200":
+          description: The endpoints.
+          headers: *headers
+          content:
+            application/json:
+              schema:
+                type: object
+                required: [name, generation, master, endpoints, slices]
+                properties:
+                  name: {type: string}
+                  generation: {$ref: "#/components/schemas/Generation"}
+                  master: {type: string, pattern: "^grpc://"}
+                  endpoints: {$ref: "#/components/schemas/Endpoints"}
+                  slices: {$ref: "#/components/schemas/Slices"}
+            text/plain:
+              schema: {type: string}
+        <<: *address-errors
+
+  /tpus/{name}/cluster-spec:
+    parameters: *address-parameters
+    get:
+      operationId: clusterSpec
+      summary: What tf.train.ClusterSpec takes
+      parameters:
+        - name: job_name
+          in: query
+          description: The name of the workers' job.
+          schema: {type: string, pattern: &job "^[A-Za-z][A-Za-z0-9_-]{0,62}$", default: worker}
+        - name: coordinator_name
+          in: query
+          description: The name of one more job. It needs `coordinator_address`, and must differ from `job_name`.
+          schema: {type: string, pattern: *job}
+        - name: coordinator_address
+          in: query
+          description: That job's one task, as HOST:PORT.
+          schema: {type: string, minLength: 3}
+      responses:
+        "200":
+          description: Each job's endpoints.
+          headers: *headers
+          content:
+            application/json:
+              schema:
+                type: object
+                minProperties: 1
+                additionalProperties: {$ref: "#/components/schemas/Endpoints"}
+        <<: *address-errors
+
+  /scopes:
+    get:
+      operationId: scopes
+      summary: Each scope's age, count and last error
+      responses:
+        "200":
+          description: The scopes.
+          content:
+            application/json:
+              schema:
+                type: object
+                required: [scopes]
+                properties:
+                  scopes: {type: array, items: {$ref: "#/components/schemas/Scope"}}
+        "400": {$ref: "#/components/responses/InvalidRequest"}
+
+  /healthz:
+    get:
+      operationId: healthz
+      summary: Whether the refresher is alive
+      responses: &probe
+        "200":
+          description: It is so.
+          content:
+            text/plain:
+              schema: {type: string}
+        "503": {$ref: "#/components/responses/Unavailable"}
+
+  /readyz:
+    get:
+      operationId: readyz
+      summary: Whether a first listing has loaded; this stays so through outages
+      responses: *probe
+
+  /metrics:
+    get:
+      operationId: metrics
+      summary: Prometheus metrics
+      responses:
+        "200":
+          description: The text exposition format.
+          content:
+            text/plain:
+              schema: {type: string}
+
+  /openapi.json:
+    get:
+      operationId: openapi
+      summary: This document
+      responses:
+        "200":
+          description: OpenAPI 3.1.
+          content:
+            application/json:
+              schema: {type: object}
+
+components:
+  parameters:
+    name:
+      name: name
+      in: path
+      required: true
+      description: A TPU's name, or a comma list of up to 256 different names, which are joined in that order.
+      schema:
+        type: string
+        pattern: "^[A-Za-z0-9_.~+%-]{1,253}(,[A-Za-z0-9_.~+%-]{1,253})*$"
+      example: demo-v4-32
+    project:
+      name: project
+      in: query
+      description: Only TPUs of this project.
+      schema: {type: string, pattern: "^[A-Za-z0-9_.~+%:-]{1,253}$"}
+    zone:
+      name: zone
+      in: query
+      description: Only TPUs in this zone.
+      schema: &word {type: string, pattern: "^[A-Za-z0-9_.~+%-]{1,253}$"}
+    namespace:
+      name: namespace
+      in: query
+      description: Only TPUs in this Kubernetes namespace.
+      schema: *word
+    source:
+      name: source
+      in: query
+      description: Only TPUs from this source, `cloud-tpu` or `inventory`.
+      schema: *word
+    status:
+      name: status
+      in: query
+      description: Only TPUs with one of these statuses.
+      explode: false
+      schema: {type: array, minItems: 1, items: {$ref: "#/components/schemas/Status"}}
+    accelerator_type:
+      name: accelerator_type
+      in: query
+      description: Only TPUs of this type, such as `v4-32`.
+      schema: *word
+    label:
+      name: label
+      in: query
+      description: Only TPUs with all of these labels, each KEY=VALUE.
+      schema: {type: array, items: {type: string, pattern: "^[^=]+="}}
+    network:
+      name: network
+      in: query
+      description: Which of each worker's addresses to give.
+      schema: {type: string, enum: [internal, external], default: internal}
+    port:
+      name: port
+      in: query
+      description: A port in place of the workers' own.
+      schema: {type: integer, minimum: 1, maximum: 65535}
+    allow:
+      name: allow
+      in: query
+      description: Also answer for a TPU with one of these statuses, if its list of addresses is complete.
+      explode: false
+      schema: {type: array, minItems: 1, items: {type: string, enum: [unhealthy, not_ready]}}
+    max_age:
+      name: max_age
+      in: query
+      description: Answer 503 if the listing is older than this many seconds.
+      schema: {type: number, minimum: 0}
+    generation:
+      name: generation
+      in: query
+      description: Answer 409 `replaced` unless the TPU still has this generation.
+      schema: *word
+    If-None-Match:
+      name: If-None-Match
+      in: header
+      description: Answer 304 if the answer still has this ETag.
+      schema: {type: string}
+
+  headers:
+    ETag:
+      description: A hash of the body, equal on every replica.
+      required: true
+      schema: {type: string}
+    Age:
+      description: Seconds since the start of the oldest listing that the answer rests on.
+      schema: {type: integer, minimum: 0}
+    Cache-Status:
+      description: RFC 9211. `ttl` is negative just when that listing is stale.
+      schema: {type: string, pattern: "^tpu-discovery; hit; ttl=-?[0-9]+$"}
+
+  responses:
+    NotModified:
+      description: The answer still has the ETag in If-None-Match.
+      headers: *headers
+    InvalidRequest:
+      description: "`invalid_request`: a bad name or parameter, an unknown parameter, or a request past a limit."
+      content: &problem
+        application/problem+json:
+          schema: {$ref: "#/components/schemas/Problem"}
+    NotFound:
+      description: "`not_found`: every scope that could hold the name is fresh and lacks it."
+      content: *problem
+    Conflict:
+      description: "`ambiguous`, `not_ready`, `unhealthy` or `replaced`."
+      headers:
+        Retry-After:
+          description: With `not_ready` and `unhealthy`, the seconds between listings.
+          schema: {type: integer}
+      content: *problem
+    Gone:
+      description: "`gone`: the TPU was preempted or is being deleted."
+      content: *problem
+    Unavailable:
+      description: "`unavailable` or `upstream_denied`: the service does not know."
+      content: *problem
+
+  schemas:
+    Status:
+      type: string
+      enum: [ready, unhealthy, not_ready, gone]
+    Generation:
+      type: string
+      description: Opaque. It changes when the TPU is recreated or its addresses change.
+    Endpoints:
+      type: array
+      minItems: 1
+      items: {type: string, pattern: "^.+:[0-9]+$", examples: ["192.0.2.2:8470"]}
+    Slices:
+      type: array
+      items:
+        type: object
+        required: [name, worker_count]
+        properties:
+          name: {type: string}
+          worker_count: {type: integer, minimum: 0}
+    Summary:
+      type: object
+      required: [name, source, project, zone, status, state, health, reason, generation, accelerator_type,
+                 topology, chips, num_shards, runtime_version, spot, labels, created, slices, worker_count]
+      properties:
+        name: {type: string}
+        source: &text {type: [string, "null"]}
+        project: *text
+        zone: *text
+        status: {$ref: "#/components/schemas/Status"}
+        state: {type: string, description: Upstream's word.}
+        health: *text
+        reason: *text
+        generation: {$ref: "#/components/schemas/Generation"}
+        accelerator_type: *text
+        topology: *text
+        chips: &count {type: [integer, "null"], minimum: 0}
+        num_shards: *count
+        runtime_version: *text
+        spot: {type: boolean, description: Spot or preemptible.}
+        labels: {type: object, additionalProperties: {type: string}}
+        created: {type: [string, "null"], format: date-time}
+        slices: {$ref: "#/components/schemas/Slices"}
+        worker_count: {type: integer, minimum: 0}
+    Description:
+      allOf:
+        - $ref: "#/components/schemas/Summary"
+        - type: object
+          required: [workers]
+          properties:
+            workers:
+              type: array
+              items:
+                type: object
+                required: [rank, slice, worker, address, port, external_address]
+                properties:
+                  rank: {type: integer, minimum: 0, description: Counts across all slices.}
+                  slice: {type: integer, minimum: 0, description: The position in `slices`.}
+                  worker: {type: integer, minimum: 0, description: Counts within the slice.}
+                  address: *text
+                  port: {type: integer}
+                  external_address: *text
+    Unchecked:
+      type: array
+      description: Scopes that could not be read.
+      items:
+        type: object
+        required: [scope, code, detail]
+        properties:
+          scope: {type: string}
+          code: &trouble {type: string, enum: [unavailable, upstream_denied]}
+          detail: {type: string}
+    Scope:
+      type: object
+      required: [scope, source, project, zone, freshness, age, count, error]
+      properties:
+        scope: {type: string}
+        source: {type: string}
+        project: *text
+        zone: *text
+        freshness: {type: string, enum: [fresh, stale, expired, never_loaded]}
+        age: {type: [number, "null"]}
+        count: *count
+        error:
+          type: [object, "null"]
+          required: [code, detail]
+          properties:
+            code: *trouble
+            detail: {type: string}
+    Problem:
+      type: object
+      description: RFC 9457.
+      required: [type, title, status, code, detail]
+      properties:
+        type: {type: string}
+        title: {type: string}
+        status: {type: integer}
+        code:
+          type: string
+          enum: [invalid_request, not_found, ambiguous, not_ready, unhealthy, replaced, gone, unavailable,
+                 upstream_denied]
+        detail: {type: string, description: The cause and the fix.}
+        name: {type: string, description: The name at fault.}
+        state: {type: string}
+        health: *text
+        reason: *text
+        generation: {$ref: "#/components/schemas/Generation"}
+        scopes: {type: array, items: {type: string}, description: The scopes that lack the name.}
+        near_matches: {type: array, items: {type: string}}
+        unchecked: {$ref: "#/components/schemas/Unchecked"}
+        candidates:
+          type: array
+          items:
+            type: object
+            required: [name, source, project, zone, namespace, status]
+            properties:
+              name: {type: string}
+              source: {type: string}
+              project: *text
+              zone: *text
+              namespace: *text
+              status: {$ref: "#/components/schemas/Status"}

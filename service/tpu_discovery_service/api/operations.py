@@ -1,0 +1,79 @@
+"""The routes about the service itself. The front keeps none of their answers."""
+
+import functools
+from importlib import resources
+
+import yaml
+from flask import Blueprint, Response, jsonify
+from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4
+
+from tpu_discovery._version import __version__
+
+from ..cache.refresher import Refresher
+from ..fleet.listing import ScopeState
+from ..fleet.refusals import trouble
+from ..fleet.snapshot import Snapshot
+from .problems import problem
+from .query import Query
+from .tpus import text
+
+
+def blueprint(refresher: Refresher, registry: CollectorRegistry) -> Blueprint:
+    routes = Blueprint("operations", __name__)
+    store = refresher.store
+    document = functools.cache(_openapi_document)
+
+    @routes.get("/scopes")
+    def scopes() -> Response:
+        Query()
+        snapshot, now = store.snapshot, store.clock()
+        return jsonify(scopes=[_scope(snapshot, state, now) for state in snapshot.states])
+
+    @routes.get("/healthz")
+    def healthz() -> Response:
+        if dead := refresher.dead_scopes():
+            return problem(
+                503, "unavailable", f"The refresh of {dead[0].name} has stopped. Restart the service."
+            )
+        return text("ok")
+
+    @routes.get("/readyz")
+    def readyz() -> Response:
+        states = store.snapshot.states
+        if any(state.listing for state in states):
+            return text("ok")
+        code, detail = trouble(states[0])
+        return problem(503, code, f"No listing has loaded yet. {states[0].scope.name}: {detail}")
+
+    @routes.get("/metrics")
+    def metrics() -> Response:
+        return Response(generate_latest(registry), content_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    @routes.get("/openapi.json")
+    def openapi() -> Response:
+        return jsonify(document())
+
+    return routes
+
+
+def _scope(snapshot: Snapshot, state: ScopeState, now: float) -> dict[str, object]:
+    listing = state.listing
+    freshness = snapshot.freshness(state, now)
+    code, detail = trouble(state)
+    return {
+        "scope": state.scope.name,
+        "source": state.scope.source,
+        "project": state.scope.project,
+        "zone": state.scope.zone,
+        "freshness": freshness,
+        "age": listing and round(now - listing.started, 3),
+        "count": listing and sum(1 for _ in listing),
+        "error": None if freshness == "fresh" else {"code": code, "detail": detail},
+    }
+
+
+def _openapi_document() -> object:
+    document = yaml.safe_load(resources.files(__package__).joinpath("openapi.yaml").read_text("utf-8"))
+    document["info"]["version"] = __version__
+    return document

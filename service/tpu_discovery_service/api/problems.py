@@ -1,0 +1,89 @@
+"""Every error, as RFC 9457 JSON."""
+
+from collections.abc import Sequence
+
+from flask import Flask, Response, current_app, request
+from rapidfuzz import process
+from rapidfuzz.distance import OSA
+from werkzeug.exceptions import HTTPException, MethodNotAllowed, NotFound
+
+from tpu_discovery._errors import InvalidRequest
+
+from ..fleet.finding import Code, Refusal
+from ..fleet.listing import ScopeState
+from ..front.answer import PROBLEM_TYPE, problem_body
+
+_STATUS = {
+    Code.INVALID_REQUEST: 400,
+    Code.NOT_FOUND: 404,
+    Code.AMBIGUOUS: 409,
+    Code.NOT_READY: 409,
+    Code.UNHEALTHY: 409,
+    Code.REPLACED: 409,
+    Code.GONE: 410,
+    Code.UNAVAILABLE: 503,
+    Code.UPSTREAM_DENIED: 503,
+}
+_WORTH_RETRYING = (Code.NOT_READY, Code.UNHEALTHY, Code.UNAVAILABLE)
+_MOST_NEAR_MATCHES = 3
+
+RETRY_AFTER = "RETRY_AFTER"
+"""The key of the application's setting for that header."""
+
+
+class Refused(Exception):
+    def __init__(self, refusal: Refusal, states: Sequence[ScopeState]) -> None:
+        self.refusal = refusal
+        self.states = states
+
+
+def handle_errors(app: Flask) -> None:
+    app.register_error_handler(Refused, _refused)
+    app.register_error_handler(InvalidRequest, lambda error: problem(400, "invalid_request", str(error)))
+    app.register_error_handler(HTTPException, _from_flask)
+
+
+def problem(status: int, code: str, detail: str, **members: object) -> Response:
+    return Response(problem_body(status, code, detail, **members), status, content_type=PROBLEM_TYPE)
+
+
+def _refused(error: Refused) -> Response:
+    refusal = error.refusal
+    detail = refusal.detail
+    members = ({"name": refusal.name} if refusal.name else {}) | dict(refusal.members)
+    if refusal.code is Code.NOT_FOUND:
+        members["near_matches"] = near = _near_matches(refusal.name or "", error.states)
+        if near:
+            detail += f" Did you mean {' or '.join(near)}?"
+    response = problem(_STATUS[refusal.code], refusal.code, detail, **members)
+    if refusal.code in _WORTH_RETRYING:
+        response.headers["Retry-After"] = current_app.config[RETRY_AFTER]
+    return response
+
+
+def _near_matches(name: str, states: Sequence[ScopeState]) -> list[str]:
+    names = {other for state in states if state.listing for other in state.listing.by_name} - {name}
+    matches = process.extract(
+        name,
+        sorted(names),
+        scorer=OSA.normalized_similarity,
+        processor=str.lower,
+        score_cutoff=0.7,
+        limit=_MOST_NEAR_MATCHES,
+    )
+    return [match for match, _, _ in matches]
+
+
+def _from_flask(error: HTTPException) -> Response:
+    if isinstance(error, NotFound):
+        detail = (
+            f"There is no route {request.path[:200]!r}. Try /tpus/NAME/master; /openapi.json lists them all."
+        )
+        return problem(404, "not_found", detail)
+    if isinstance(error, MethodNotAllowed):
+        response = problem(405, "invalid_request", "The service only reads. Use GET.")
+        response.headers["Allow"] = "GET, HEAD"
+        return response
+    if error.code and error.code < 500:
+        return problem(error.code, "invalid_request", f"{error.description} See /openapi.json.")
+    return problem(500, "internal", "The service failed. Its log has the details.")

@@ -1,0 +1,107 @@
+"""Reads a request's names and parameters, or raises InvalidRequest with the cause and the fix."""
+
+import re
+from collections.abc import Collection
+
+from flask import request
+
+from tpu_discovery._addresses import parse_port
+from tpu_discovery._errors import InvalidRequest
+from tpu_discovery._names import check_names, is_name
+
+from ..fleet.addresses import Terms
+from ..fleet.scope import Place
+from ..fleet.survey import Filter
+from ..fleet.tpu import Status
+
+PLACE = ("project", "zone", "namespace", "source")
+TERMS = ("network", "port", "allow", "max_age", "generation")
+FILTER = (*PLACE, "status", "accelerator_type", "label")
+
+_SECONDS = re.compile(r"[0-9]+(\.[0-9]+)?([eE][-+]?[0-9]+)?")
+
+
+def names(text: str) -> tuple[str, ...]:
+    return check_names(text.split(","))
+
+
+class Query:
+    """A misspelt parameter is an error: to ignore it could hand out the wrong TPU's address."""
+
+    def __init__(self, *known: str) -> None:
+        self._args = request.args
+        for name in self._args:
+            if name not in known:
+                takes = f"It takes {', '.join(known)}." if known else "It takes none."
+                raise InvalidRequest(f"This route has no parameter {name[:80]!r}. {takes}")
+
+    def text(self, name: str) -> str | None:
+        values = self._args.getlist(name)
+        if len(values) > 1:
+            raise InvalidRequest(f"{name} is given {len(values)} times. Give it once.")
+        return values[0] if values else None
+
+    def word(self, name: str) -> str | None:
+        value = self.text(name)
+        # A project of an organisation may be written domain:id.
+        if value is not None and not is_name(value.replace(":", "-") if name == "project" else value):
+            raise _bad(name, value, "letters, digits and the signs _ . ~ + % -, or leave it out")
+        return value
+
+    def choice(self, name: str, choices: Collection[str]) -> str | None:
+        value = self.text(name)
+        if value is not None and value not in choices:
+            raise _bad(name, value, " or ".join(choices))
+        return value
+
+    def statuses(self, name: str, choices: Collection[Status]) -> frozenset[Status]:
+        """Given as a comma list, or by repeating the parameter."""
+        values = [value for given in self._args.getlist(name) for value in given.split(",")]
+        for value in values:
+            if value not in choices:
+                raise _bad(name, value, " or ".join(choices))
+        return frozenset(map(Status, values))
+
+    def port(self, name: str) -> int | None:
+        value = self.text(name)
+        try:
+            return None if value is None else parse_port(value)
+        except ValueError:
+            raise _bad(name, value or "", "a whole number from 1 to 65535") from None
+
+    def seconds(self, name: str) -> float | None:
+        value = self.text(name)
+        if value is not None and not _SECONDS.fullmatch(value):
+            raise _bad(name, value, "a number of seconds, such as 10 or 0.5")
+        return None if value is None else float(value)
+
+    def place(self) -> Place:
+        return Place(**{name: self.word(name) for name in PLACE})
+
+    def terms(self) -> Terms:
+        return Terms(
+            external=self.choice("network", ("internal", "external")) == "external",
+            port=self.port("port"),
+            allow=self.statuses("allow", (Status.UNHEALTHY, Status.NOT_READY)),
+            max_age=self.seconds("max_age"),
+            generation=self.word("generation"),
+        )
+
+    def filter(self) -> Filter:
+        return Filter(
+            place=self.place(),
+            statuses=self.statuses("status", tuple(Status)) or frozenset(Status),
+            accelerator_type=self.word("accelerator_type"),
+            labels=frozenset(map(_label, self._args.getlist("label"))),
+        )
+
+
+def _label(text: str) -> tuple[str, str]:
+    key, equals, value = text.partition("=")
+    if not (key and equals):
+        raise _bad("label", text, "KEY=VALUE")
+    return key, value
+
+
+def _bad(name: str, value: str, expected: str) -> InvalidRequest:
+    return InvalidRequest(f"{name}={value[:80]!r} is not valid. Use {expected}.")

@@ -1,0 +1,79 @@
+"""The routes under /tpus."""
+
+from flask import Blueprint, Response, jsonify
+
+from tpu_discovery._cluster_spec import cluster_spec
+
+from ..cache.refresher import Refresher
+from ..fleet import addresses
+from ..fleet.lookup import look_up
+from ..fleet.refusals import unchecked_entries
+from ..fleet.selection import Selection
+from ..fleet.survey import survey
+from .basis import ask
+from .descriptions import description, slice_sizes, summary
+from .query import FILTER, PLACE, TERMS, Query, names
+
+_JOBS = ("job_name", "coordinator_name", "coordinator_address")
+
+
+def blueprint(refresher: Refresher) -> Blueprint:
+    routes = Blueprint("tpus", __name__)
+
+    @routes.get("/tpus")
+    def list_tpus() -> Response:
+        wanted = Query(*FILTER).filter()
+        found = ask(refresher, lambda snapshot, now: survey(snapshot, now, wanted))
+        tpus = [summary(Selection(tpu.name, (tpu,))) for tpu in found.tpus()]
+        return jsonify(tpus=tpus, unchecked=unchecked_entries(found.unchecked))
+
+    @routes.get("/tpus/<name>")
+    def describe(name: str) -> Response:
+        wanted, place = names(name), Query(*PLACE).place()
+        return jsonify(
+            description(ask(refresher, lambda snapshot, now: look_up(snapshot, now, wanted, place)))
+        )
+
+    @routes.get("/tpus/<name>/master")
+    def master(name: str) -> Response:
+        _, endpoints = resolve(refresher, name, Query(*PLACE, *TERMS))
+        return text(f"grpc://{endpoints[0]}")
+
+    @routes.get("/tpus/<name>/endpoints")
+    def list_endpoints(name: str) -> Response:
+        query = Query(*PLACE, *TERMS, "format")
+        form = query.choice("format", ("json", "text", "grpc"))
+        return _endpoints(*resolve(refresher, name, query), form)
+
+    @routes.get("/tpus/<name>/cluster-spec")
+    def get_cluster_spec(name: str) -> Response:
+        query = Query(*PLACE, *TERMS, *_JOBS)
+        jobs = {option: value for option in _JOBS if (value := query.text(option)) is not None}
+        cluster_spec([], **jobs)  # a bad option is an error whatever the TPU's state
+        return jsonify(cluster_spec(resolve(refresher, name, query)[1], **jobs))
+
+    return routes
+
+
+def resolve(refresher: Refresher, name: str, query: Query) -> tuple[Selection, list[str]]:
+    wanted, place, terms = names(name), query.place(), query.terms()
+    selection = ask(refresher, lambda snapshot, now: addresses.resolve(snapshot, now, wanted, place, terms))
+    return selection, addresses.endpoints(selection, terms)
+
+
+def text(*lines: str) -> Response:
+    return Response("".join(f"{line}\n" for line in lines), mimetype="text/plain")
+
+
+def _endpoints(selection: Selection, endpoints: list[str], form: str | None) -> Response:
+    if form == "text":
+        return text(*endpoints)
+    if form == "grpc":
+        return text(",".join(f"grpc://{endpoint}" for endpoint in endpoints))
+    return jsonify(
+        name=selection.name,
+        generation=selection.generation,
+        master=f"grpc://{endpoints[0]}",
+        endpoints=endpoints,
+        slices=slice_sizes(selection),
+    )

@@ -1,0 +1,47 @@
+"""Request metrics. Only the event loop counts, so plain numbers do, and cost less than locked ones."""
+
+from bisect import bisect_left
+from collections.abc import Iterator
+from itertools import accumulate
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+_BOUNDS = (0.0001, 0.001, 0.005, 0.025, 0.1, 0.25, 0.5, 1.0, 2.5)
+
+
+class RequestMetrics(Collector):
+    """Routes are Flask's patterns, never names, so the number of series is bounded."""
+
+    def __init__(self) -> None:
+        self.hits = 0
+        self.renders = 0
+        self.cache_bytes = 0.0
+        # A count for each bucket, one for the overflow, then the sum of seconds.
+        self._series: dict[tuple[str, int], list[float]] = {}
+
+    def observe(self, route: str, status: int, seconds: float) -> None:
+        series = self._series.get((route, status))
+        if series is None:
+            series = self._series[route, status] = [0] * (len(_BOUNDS) + 2)
+        series[bisect_left(_BOUNDS, seconds)] += 1
+        series[-1] += seconds
+
+    def collect(self) -> Iterator[Metric]:
+        labels = ["route", "status"]
+        requests = CounterMetricFamily("tpu_discovery_requests", "Requests answered.", labels=labels)
+        seconds = HistogramMetricFamily(
+            "tpu_discovery_request_duration_seconds", "Time from a request to its answer.", labels=labels
+        )
+        for (route, status), series in self._series.copy().items():
+            *counts, total = series
+            buckets = list(zip([*map(str, _BOUNDS), "+Inf"], accumulate(counts), strict=True))
+            requests.add_metric([route, str(status)], sum(counts))
+            seconds.add_metric([route, str(status)], buckets, total)
+        yield requests
+        yield seconds
+        yield CounterMetricFamily(
+            "tpu_discovery_cache_hits", "Requests that found their answer kept.", self.hits
+        )
+        yield CounterMetricFamily("tpu_discovery_cache_misses", "Answers that Flask rendered.", self.renders)
+        yield GaugeMetricFamily("tpu_discovery_cache_bytes", "Size of the response cache.", self.cache_bytes)

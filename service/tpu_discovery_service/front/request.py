@@ -1,0 +1,18 @@
+"""A request, as far as the front needs it."""
+
+from dataclasses import dataclass
+
+
+@dataclass(slots=True)
+class Request:
+    method: bytes
+    target: bytes
+    headers: dict[bytes, bytes]
+    """Names in lower case."""
+    peer: str
+    connection: bytes
+    """The reply's Connection header line, or nothing."""
+
+
+CLOSE = b"Connection: close\r\n"
+KEEP_ALIVE = b"Connection: keep-alive\r\n"

@@ -1,0 +1,50 @@
+"""Accepts connections for the front, closes those past their deadline, and drains."""
+
+import asyncio
+import socket
+from collections.abc import Callable
+
+from .connection import Connection, Connections, Patience
+from .front import Front
+
+_DRAIN_SECONDS = 5
+
+
+async def serve(
+    listener: socket.socket,
+    front: Front,
+    stop: asyncio.Event,
+    on_tick: Callable[[], None],
+    patience: Patience,
+) -> None:
+    """Serve until `stop` is set, then finish the replies that are being made."""
+    loop = asyncio.get_running_loop()
+    connections = Connections(front, patience, loop.time())
+    server = await loop.create_server(
+        lambda: Connection(connections), sock=listener, backlog=socket.SOMAXCONN
+    )
+    ticker = loop.create_task(_tick(connections, on_tick))
+    ticker.add_done_callback(lambda _: stop.set())
+    await stop.wait()
+    server.close()
+    for connection in list(connections.open):
+        connection.end()
+    deadline = loop.time() + _DRAIN_SECONDS
+    while connections.open and loop.time() < deadline:
+        await asyncio.sleep(0.01)
+    for connection in list(connections.open):
+        connection.abort()
+    front.close()
+    if not ticker.cancel():
+        ticker.result()
+
+
+async def _tick(connections: Connections, on_tick: Callable[[], None]) -> None:
+    """One sweep a second costs less than a timer for each request."""
+    while True:
+        on_tick()
+        connections.front.tick()
+        now = connections.now = asyncio.get_running_loop().time()
+        for connection in [each for each in connections.open if each.deadline < now]:
+            connection.abort()
+        await asyncio.sleep(1)

@@ -1,0 +1,1 @@
+"""`tpu-discovery serve`: from flags to a running replica."""

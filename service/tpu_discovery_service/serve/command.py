@@ -1,0 +1,72 @@
+"""The command's flags. Importing this is cheap, since the command line loads it for its help."""
+
+from __future__ import annotations
+
+import argparse
+from typing import NamedTuple
+
+
+class Flag(NamedTuple):
+    name: str
+    metavar: str | None
+    """None for a switch."""
+    help: str
+    default: str | None = None
+    repeats: bool = False
+
+    @property
+    def variable(self) -> str:
+        return f"TPU_DISCOVERY_{self.name.upper().replace('-', '_')}"
+
+
+FLAGS = (
+    Flag("project", "PROJECT", "list this project's TPUs through the Cloud TPU API", repeats=True),
+    Flag("zone", "ZONE", "list only this zone of each project (default: every zone)", repeats=True),
+    Flag("inventory", "FILE", "serve what gcloud's list or describe printed, as JSON or YAML", repeats=True),
+    Flag("demo", None, "serve a sample fleet from the built-in emulator"),
+    Flag("bind", "HOST:PORT", "where to listen", "127.0.0.1:8400"),
+    Flag("allow-unauthenticated", None, "let anyone who can reach a non-loopback --bind read the fleet"),
+    Flag("refresh", "SECONDS", "time between listings", "5"),
+    Flag("max-stale", "SECONDS", "age past which a listing is no longer served", "300"),
+    Flag("upstream-timeout", "SECONDS", "deadline for one whole listing", "20"),
+    Flag("api-endpoint", "URL", "the Cloud TPU API; http:// (REST) and grpc:// get no credentials"),
+    Flag("api-discovery-url", "TEMPLATE", "take the API endpoint from this discovery document"),
+)
+
+_EPILOG = """\
+Each flag has a variable, such as TPU_DISCOVERY_MAX_STALE. A flag that repeats takes a comma list there.
+
+examples:
+  tpu-discovery serve --demo
+  tpu-discovery serve --project my-project --zone us-central2-b
+  tpu-discovery serve --inventory tpus.yaml
+"""
+
+
+def add_command(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
+    parser = commands.add_parser(
+        "serve",
+        help="run the service",
+        description="Run the service. Give at least one source: --project, --inventory or --demo.",
+        epilog=_EPILOG,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    for flag in FLAGS:
+        text = (
+            flag.help + ("; repeats" * flag.repeats) + (f" (default: {flag.default})" if flag.default else "")
+        )
+        if flag.metavar:
+            parser.add_argument(f"--{flag.name}", action="append", metavar=flag.metavar, help=text)
+        else:
+            parser.add_argument(f"--{flag.name}", action="append_const", const="true", help=text)
+    parser.set_defaults(run=_run)
+
+
+def _run(args: argparse.Namespace) -> int:
+    import os
+
+    from .process import run
+    from .settings import read_settings
+
+    run(read_settings(args, os.environ))
+    return 0

@@ -1,0 +1,133 @@
+"""Runs one replica as gunicorn's only worker. gunicorn restarts it if it dies or hangs."""
+
+import asyncio
+import ipaddress
+import logging
+import os
+import signal
+import socket
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any
+
+import uvloop
+from gunicorn.app.base import BaseApplication
+from gunicorn.glogging import Logger
+from gunicorn.workers.base import Worker
+
+from tpu_discovery._addresses import join_endpoint
+from tpu_discovery._errors import InvalidRequest
+
+from ..sources import SourceError
+from . import logs
+from .settings import Settings
+from .sources import open_sources
+
+if TYPE_CHECKING:
+    from .replica import Replica
+
+_log = logging.getLogger(__name__)
+
+# Callers queue on the socket this long for the first listings, in place of hearing "still loading".
+_FIRST_LISTING_PATIENCE = 2.0
+
+
+def run(settings: Settings) -> None:
+    """Serve until a signal ends the process. Raises InvalidRequest if it cannot start."""
+    _check_lone_inventory(settings)
+    listener = _listen(settings)
+    logs.configure()
+    _Application(settings, listener).run()
+
+
+def _check_lone_inventory(settings: Settings) -> None:
+    """With another source, a broken file is one failing scope. Alone, it leaves nothing to serve."""
+    if len(settings.inventories) != 1 or settings.projects or settings.demo:
+        return
+    try:
+        with ExitStack() as stack:
+            open_sources(settings, stack)[0].read(settings.timing.deadline)
+    except SourceError as error:
+        raise InvalidRequest(str(error)) from None
+
+
+def _listen(settings: Settings) -> socket.socket:
+    shown = join_endpoint(*settings.bind)
+    try:
+        family, _, _, _, address = min(socket.getaddrinfo(*settings.bind, type=socket.SOCK_STREAM))
+        if not (ipaddress.ip_address(address[0]).is_loopback or settings.allow_unauthenticated):
+            raise InvalidRequest(
+                f"--bind {shown} would show the fleet to anyone who can reach it. "
+                "Bind to 127.0.0.1, or add --allow-unauthenticated."
+            )
+        return socket.create_server(
+            address, family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=address[0] == "::"
+        )
+    except OSError as error:
+        cause = str(error.strerror).partition(" (")[0]
+        raise InvalidRequest(f"Cannot listen on {shown}: {cause}. Choose another --bind.") from None
+
+
+class _Application(BaseApplication):  # type: ignore[misc]
+    def __init__(self, settings: Settings, listener: socket.socket) -> None:
+        self.settings = settings
+        self.stack = ExitStack()
+        self._listener = listener
+        super().__init__()
+
+    def load_config(self) -> None:
+        options = {
+            "bind": f"fd://{os.dup(self._listener.fileno())}" if self._listener.fileno() >= 0 else self._bind,
+            "workers": 1,
+            "worker_class": _Worker,
+            "logger_class": _Logger,
+            "graceful_timeout": 10,
+            "control_socket_disable": True,
+            # The heartbeat file needs a writable folder that no disk can stall.
+            "worker_tmp_dir": "/dev/shm" if os.access("/dev/shm", os.W_OK) else None,
+        }
+        self._bind: object = options["bind"]  # a reload keeps the socket if this stays the same
+        self._listener.close()
+        for name, value in options.items():
+            self.cfg.set(name, value)
+
+    def load(self) -> "Replica":
+        """Called in the worker: Google's clients must not exist before the fork."""
+        from .replica import Replica
+
+        return Replica(open_sources(self.settings, self.stack), self.settings.timing)
+
+
+class _Worker(Worker):  # type: ignore[misc]
+    def run(self) -> None:
+        replica: Replica = self.wsgi
+        with self.app.stack:
+            replica.refresher.start(_FIRST_LISTING_PATIENCE)
+            try:
+                uvloop.run(self._serve(replica))
+            finally:
+                replica.refresher.stop()
+
+    async def _serve(self, replica: "Replica") -> None:
+        from ..front.connection import Patience
+
+        stop = asyncio.Event()
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGQUIT):
+            asyncio.get_running_loop().add_signal_handler(number, stop.set)
+
+        def on_tick() -> None:
+            self.notify()
+            if not self.alive or os.getppid() != self.ppid:
+                stop.set()
+
+        listener = self.sockets[0].sock
+        url = f"http://{join_endpoint(*listener.getsockname()[:2])}"
+        _log.info("Serving on %s", url, extra={"fields": {"event": "listening", "url": url, "pid": self.pid}})
+        await replica.serve(listener, stop, on_tick, Patience())
+
+
+class _Logger(Logger):  # type: ignore[misc]
+    def setup(self, cfg: Any) -> None:
+        """Send gunicorn's warnings through the service's own handler, and drop its chatter."""
+        self.loglevel = logging.WARNING
+        self.error_log.setLevel(self.loglevel)
+        self.error_log.propagate = True

@@ -1,0 +1,43 @@
+"""One replica: sources, refresher, Flask and front, wired together."""
+
+import asyncio
+import contextlib
+import socket
+import time
+from collections.abc import Callable, Sequence
+
+from prometheus_client import CollectorRegistry, ProcessCollector
+
+from ..api.app import create_app
+from ..cache.refresher import Refresher
+from ..fleet.snapshot import Timing
+from ..front.connection import Patience
+from ..front.front import Front
+from ..front.metrics import RequestMetrics
+from ..front.server import serve
+from ..sources import Source
+
+
+class Replica:
+    def __init__(
+        self, sources: Sequence[Source], timing: Timing, clock: Callable[[], float] = time.monotonic
+    ) -> None:
+        registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+        metrics = RequestMetrics()
+        registry.register(metrics)
+        self.refresher = Refresher(sources, timing, registry, clock)
+        self.app = create_app(self.refresher, registry)
+        self._front = Front(self.app, metrics, clock)
+
+    async def serve(
+        self, listener: socket.socket, stop: asyncio.Event, on_tick: Callable[[], None], patience: Patience
+    ) -> None:
+        loop = asyncio.get_running_loop()
+
+        def refreshed() -> None:
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                loop.call_soon_threadsafe(self._front.refreshed)
+
+        self.refresher.store.subscribe(refreshed)
+        await serve(listener, self._front, stop, on_tick, patience)

@@ -1,0 +1,111 @@
+"""The service's configuration, checked once."""
+
+import argparse
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from tpu_discovery._addresses import split_endpoint
+from tpu_discovery._errors import InvalidRequest
+
+from ..fleet.snapshot import Timing
+from ..sources.endpoint import TPU_API, DiscoveryUrl, Endpoint
+from .options import Options, parsed
+
+_SHORTEST, _LONGEST = 0.01, 365 * 86400
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    projects: tuple[str, ...]
+    zones: tuple[str, ...]
+    """Empty for every zone."""
+    inventories: tuple[Path, ...]
+    demo: bool
+    api: Endpoint | DiscoveryUrl
+    timing: Timing
+    bind: tuple[str, int]
+    allow_unauthenticated: bool
+
+
+def read_settings(args: argparse.Namespace, environ: Mapping[str, str]) -> Settings:
+    """Raises InvalidRequest."""
+    options = Options(args, environ)
+    zones = options.all("zone", _zone)
+    settings = Settings(
+        projects=options.all("project", _project),
+        zones=() if "-" in zones else zones,
+        inventories=options.all("inventory", _file),
+        demo=options.switch("demo"),
+        api=_api(options, environ),
+        timing=_timing(options),
+        bind=options.one("bind", _bind),
+        allow_unauthenticated=options.switch("allow-unauthenticated"),
+    )
+    if zones and not settings.projects:
+        raise InvalidRequest("--zone narrows the listing of a project. Add --project, or leave it out.")
+    if not (settings.projects or settings.inventories or settings.demo):
+        raise InvalidRequest(
+            "There is no source of TPUs. Give --project PROJECT, --inventory FILE or --demo."
+        )
+    return settings
+
+
+def _api(options: Options, environ: Mapping[str, str]) -> Endpoint | DiscoveryUrl:
+    endpoint = options.optional("api-endpoint", Endpoint.parse)
+    document = options.optional("api-discovery-url", DiscoveryUrl.parse)
+    if endpoint and document:
+        raise InvalidRequest("--api-endpoint and --api-discovery-url both say where the API is. Give one.")
+    if not endpoint and (override := environ.get("TPU_API_DISCOVERY_URL", "").strip()):
+        return parsed("TPU_API_DISCOVERY_URL", override, DiscoveryUrl.parse)
+    return endpoint or document or TPU_API
+
+
+def _timing(options: Options) -> Timing:
+    timing = Timing(
+        refresh=options.one("refresh", _seconds),
+        deadline=options.one("upstream-timeout", _seconds),
+        max_stale=options.one("max-stale", _seconds),
+    )
+    if timing.max_stale <= timing.refresh:
+        raise InvalidRequest(
+            f"With --max-stale {timing.max_stale:g} and --refresh {timing.refresh:g}, listings would expire "
+            "between refreshes. Make --max-stale the greater."
+        )
+    return timing
+
+
+def _seconds(text: str) -> float:
+    if not (re.fullmatch(r"[0-9]+\.?[0-9]*|\.[0-9]+", text) and _SHORTEST <= float(text) <= _LONGEST):
+        raise ValueError(f"it must be a number of seconds from {_SHORTEST} to {_LONGEST}")
+    return float(text)
+
+
+def _project(text: str) -> str:
+    if not re.fullmatch(r"([a-z0-9.-]{1,63}:)?[a-z0-9][a-z0-9-]{0,62}", text):
+        raise ValueError("it must be one project's id, such as my-project; repeat the flag for more")
+    return text
+
+
+def _zone(text: str) -> str:
+    if not re.fullmatch(r"-|[a-z][a-z0-9]{0,30}(-[a-z0-9]{1,30}){2,3}", text):
+        raise ValueError("it must be one zone, such as us-central2-b; repeat the flag for more")
+    return text
+
+
+def _file(text: str) -> Path:
+    try:
+        Path(text).stat()
+    except OSError as error:
+        raise ValueError(f"{str(error.strerror).lower()}; check the path") from None
+    return Path(text)
+
+
+def _bind(text: str) -> tuple[str, int]:
+    host, _, port = text.rpartition(":")
+    if not (host and re.fullmatch("[0-9]{1,5}", port) and int(port) < 65536) or host.count(
+        ":"
+    ) > 0 > host.find("]"):
+        raise ValueError("it must be HOST:PORT, such as 127.0.0.1:8400 or [::1]:8400")
+    return split_endpoint(host)[0], int(port)

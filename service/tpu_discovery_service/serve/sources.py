@@ -1,0 +1,44 @@
+"""Which sources the settings ask for. One that is off is not imported."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import ExitStack
+
+from ..sources import Source
+from ..sources.endpoint import Endpoint
+from .settings import Settings
+
+_log = logging.getLogger(__name__)
+
+
+def open_sources(settings: Settings, stack: ExitStack) -> list[Source]:
+    sources = [*_demo(settings, stack), *_cloud_tpu(settings), *_inventories(settings)]
+    return list({source.scope: source for source in sources}.values())
+
+
+def _cloud_tpu(settings: Settings) -> Iterator[Source]:
+    for project in settings.projects:
+        from ..sources.cloud_tpu import CloudTpuSource
+
+        yield from (CloudTpuSource(settings.api, project, zone) for zone in settings.zones or [None])
+
+
+def _inventories(settings: Settings) -> Iterator[Source]:
+    for path in settings.inventories:
+        from ..sources.inventory import InventorySource
+
+        yield InventorySource(path)
+
+
+def _demo(settings: Settings, stack: ExitStack) -> Iterator[Source]:
+    if not settings.demo:
+        return
+    from ..emulator import demo
+    from ..emulator.server import Emulator
+    from ..sources.cloud_tpu import CloudTpuSource
+
+    emulator = stack.enter_context(Emulator())
+    demo.populate(emulator.cloud)
+    fields = {"event": "emulator_listening", "url": emulator.url}
+    _log.info("The demo's emulator is at %s", emulator.url, extra={"fields": fields})
+    yield CloudTpuSource(Endpoint.parse(emulator.grpc_url), demo.PROJECT, None)
