@@ -1,0 +1,309 @@
+"""Each route's answers, options and errors."""
+
+import json
+
+import pytest
+
+from tests.running import eventually, metric
+from tests.service.rig import OTHER_ZONE, PROJECT, ZONE, cloud_source, node_name
+from tpu_discovery_service.fleet.snapshot import Timing
+from tpu_discovery_service.sources.inventory import InventorySource
+
+TRAIN = node_name("train")
+
+
+@pytest.fixture
+def fleet(cloud, rig):
+    cloud.put(
+        {
+            "name": TRAIN,
+            "state": "READY",
+            "health": "HEALTHY",
+            "acceleratorType": "v4-16",
+            "runtimeVersion": "tpu-ubuntu2204-base",
+            "createTime": "2026-01-02T03:04:05.678Z",
+            "schedulingConfig": {"spot": True},
+            "labels": {"team": "vision", "run": "7"},
+            "networkEndpoints": [
+                {"ipAddress": "192.0.2.9", "port": 8470, "accessConfig": {"externalIp": "198.51.100.9"}},
+                {"ipAddress": "192.0.2.3", "accessConfig": {"externalIp": "198.51.100.3"}},
+            ],
+        }
+    )
+    cloud.put(
+        {
+            "name": node_name("six", OTHER_ZONE),
+            "state": "READY",
+            "acceleratorType": "v6e-8",
+            "labels": {"team": "vision"},
+            "networkEndpoints": [{"ipAddress": "2001:db8::1", "port": 9000}],
+        }
+    )
+    cloud.create(node_name("sick"), health="UNHEALTHY_MAINTENANCE", addresses=["192.0.2.30"])
+    cloud.create(node_name("starting"), state="CREATING", addresses=["192.0.2.40"])
+    cloud.create(node_name("lost"), state="PREEMPTED")
+    return rig.refresh()
+
+
+def test_the_description(fleet):
+    described = fleet.get("/tpus/train").json
+    assert described.pop("generation") == fleet.get("/tpus/train/endpoints").json["generation"]
+    worker = {"slice": 0, "port": 8470}
+    assert described == {
+        "name": "train",
+        "source": "cloud-tpu",
+        "project": PROJECT,
+        "zone": ZONE,
+        "status": "ready",
+        "state": "READY",
+        "health": "HEALTHY",
+        "reason": None,
+        "accelerator_type": "v4-16",
+        "topology": "2x2x2",
+        "chips": 8,
+        "num_shards": 8,
+        "runtime_version": "tpu-ubuntu2204-base",
+        "spot": True,
+        "labels": {"run": "7", "team": "vision"},
+        "created": "2026-01-02T03:04:05Z",
+        "slices": [{"name": "train", "worker_count": 2}],
+        "worker_count": 2,
+        "workers": [
+            {**worker, "rank": 0, "worker": 0, "address": "192.0.2.9", "external_address": "198.51.100.9"},
+            {**worker, "rank": 1, "worker": 1, "address": "192.0.2.3", "external_address": "198.51.100.3"},
+        ],
+    }
+
+
+@pytest.mark.parametrize(
+    ("path", "text"),
+    [
+        ("train/master", "grpc://192.0.2.9:8470"),
+        ("train/master?network=external&port=22", "grpc://198.51.100.9:22"),
+        ("six/master", "grpc://[2001:db8::1]:9000"),
+        ("train/endpoints?format=text", "192.0.2.9:8470\n192.0.2.3:8470"),
+        ("train/endpoints?format=grpc", "grpc://192.0.2.9:8470,grpc://192.0.2.3:8470"),
+        ("six,train/endpoints?format=text", "[2001:db8::1]:9000\n192.0.2.9:8470\n192.0.2.3:8470"),
+        ("train%2Csix/master", "grpc://192.0.2.9:8470"),
+        ("sick/master?allow=unhealthy", "grpc://192.0.2.30:8470"),
+        ("starting/master?allow=not_ready", "grpc://192.0.2.40:8470"),
+        ("sick,starting/master?allow=unhealthy&allow=not_ready", "grpc://192.0.2.30:8470"),
+        (f"train/master?project={PROJECT}&zone={ZONE}&source=cloud-tpu", "grpc://192.0.2.9:8470"),
+    ],
+)
+def test_text_answers(fleet, path, text):
+    reply = fleet.get(f"/tpus/{path}")
+    assert (reply.text, reply.headers["Content-Type"]) == (f"{text}\n", "text/plain; charset=utf-8")
+
+
+def test_a_cluster_spec_with_a_coordinator(fleet):
+    query = "job_name=tpu&coordinator_name=chief&coordinator_address=192.0.2.1:2222"
+    spec = fleet.get(f"/tpus/train/cluster-spec?{query}").json
+    assert spec == {"tpu": ["192.0.2.9:8470", "192.0.2.3:8470"], "chief": ["192.0.2.1:2222"]}
+
+
+def test_a_list_of_names_sums_its_slices(fleet):
+    both = fleet.get("/tpus/six,train").json
+    assert (both["name"], both["chips"], both["worker_count"], both["zone"]) == ("six,train", 16, 3, None)
+    assert both["labels"] == {"team": "vision"}
+    assert [(w["rank"], w["slice"], w["worker"]) for w in both["workers"]] == [
+        (0, 0, 0),
+        (1, 1, 0),
+        (2, 1, 1),
+    ]
+    assert both["generation"] != fleet.get("/tpus/train,six").json["generation"]
+    assert fleet.get("/tpus/train,lost,sick").json["status"] == "gone"
+
+
+@pytest.mark.parametrize(
+    ("path", "status", "code", "words"),
+    [
+        ("sick/master", 409, "unhealthy", "allow=unhealthy"),
+        ("sick/master?allow=not_ready", 409, "unhealthy", "UNHEALTHY_MAINTENANCE"),
+        ("starting/master", 409, "not_ready", "CREATING"),
+        ("lost/master?generation=other", 410, "gone", "PREEMPTED"),
+        ("train/master?generation=other", 409, "replaced", "generation"),
+        ("train,starting/master", 409, "not_ready", "'starting'"),
+        ("starting,absent,lost/master", 410, "gone", "'lost'"),
+        ("trian/master", 404, "not_found", "Did you mean train?"),
+        ("absent", 404, "not_found", f"projects/{PROJECT}/locations/-"),
+        (f"train?zone={OTHER_ZONE}", 404, "not_found", f"zone={OTHER_ZONE}"),
+        ("train?project=another", 404, "not_found", "lists no TPUs with project=another"),
+        ("train?namespace=default", 404, "not_found", "namespace=default"),
+        ("train/mister", 404, "not_found", "no route"),
+        ("/master", 404, "not_found", "no route"),
+        ("six/master?network=external", 400, "invalid_request", "no external address"),
+        ("train,train/master", 400, "invalid_request", "twice"),
+        ("train,/master", 400, "invalid_request", "not a TPU name"),
+        ("a%20b/master", 400, "invalid_request", "not a TPU name"),
+        ("%ff%00%0a/master", 400, "invalid_request", "not a TPU name"),
+        (f"{'a' * 254}/master", 400, "invalid_request", "253"),
+        (f"{','.join(map(str, range(257)))}/master", 400, "invalid_request", "256"),
+        ("train/master?zoen=a", 400, "invalid_request", "no parameter 'zoen'"),
+        ("train/master?%ff=a", 400, "invalid_request", "no parameter"),
+        ("train?port=1", 400, "invalid_request", "no parameter 'port'"),
+        ("train/master?zone=a&zone=b", 400, "invalid_request", "once"),
+        ("train/master?zone=", 400, "invalid_request", "leave it out"),
+        ("train/master?port=0", 400, "invalid_request", "65535"),
+        ("train/master?port=%D9%A1", 400, "invalid_request", "65535"),
+        ("train/master?max_age=nan", 400, "invalid_request", "seconds"),
+        ("train/master?max_age=-1", 400, "invalid_request", "seconds"),
+        ("train/master?allow=gone", 400, "invalid_request", "unhealthy or not_ready"),
+        ("train/endpoints?format=xml", 400, "invalid_request", "json or text or grpc"),
+        ("absent/cluster-spec?coordinator_name=c", 400, "invalid_request", "go together"),
+        (
+            "train/cluster-spec?coordinator_name=worker&coordinator_address=a:1",
+            400,
+            "invalid_request",
+            "replace",
+        ),
+    ],
+    ids=lambda value: str(value)[:40],
+)
+def test_errors_name_their_cause(fleet, path, status, code, words):
+    reply = fleet.get(f"/tpus/{path}")
+    assert (reply.status, reply.json["status"], reply.code) == (status, status, code)
+    assert reply.headers["Content-Type"] == "application/problem+json"
+    assert words in reply.json["detail"]
+    assert "\n" not in reply.json["detail"]
+    assert reply.headers["Retry-After"] == ("5" if code in ("not_ready", "unhealthy") else None)
+
+
+def test_allow_not_ready_refuses_a_list_too_short_for_the_type(cloud, rig):
+    cloud.create(TRAIN, accelerator_type="v4-32", state="CREATING", addresses=["192.0.2.2", "192.0.2.3"])
+    assert rig.refresh().get("/tpus/train/endpoints?allow=not_ready").code == "not_ready"
+
+
+def test_max_age(fleet):
+    assert fleet.get("/tpus/train/master?max_age=2.5").status == 200
+    fleet.now += 3
+    assert fleet.get("/tpus/train/master?max_age=2.5").code == "unavailable"
+    assert fleet.refresh().get("/tpus/train/master?max_age=2.5").status == 200
+
+
+@pytest.mark.parametrize(
+    ("query", "names"),
+    [
+        ("", "lost sick six starting train"),
+        ("status=ready", "six train"),
+        ("status=gone,unhealthy", "lost sick"),
+        (f"zone={OTHER_ZONE}", "six"),
+        ("project=another", ""),
+        ("accelerator_type=v4-16", "train"),
+        ("label=team=vision", "six train"),
+        ("label=team=vision&label=run%3D7", "train"),
+    ],
+)
+def test_filters(fleet, query, names):
+    listed = fleet.get(f"/tpus?{query}").json["tpus"]
+    assert [tpu["name"] for tpu in listed] == names.split()
+    assert not any("workers" in tpu for tpu in listed)
+
+
+def test_a_name_in_two_zones_is_ambiguous_even_when_one_listing_has_expired(cloud, fleet):
+    twin = node_name("train", OTHER_ZONE)
+    cloud.create(twin, addresses=["192.0.2.77"])
+    reply = fleet.refresh().get("/tpus/train/master")
+    assert (reply.status, reply.code) == (409, "ambiguous")
+    assert {candidate["zone"] for candidate in reply.json["candidates"]} == {ZONE, OTHER_ZONE}
+    assert fleet.get(f"/tpus/train/master?zone={OTHER_ZONE}").text == "grpc://192.0.2.77:8470\n"
+    cloud.set_unreachable([OTHER_ZONE])
+    fleet.now += 1000
+    assert fleet.refresh().get("/tpus/train/master").code == "ambiguous"
+    cloud.heal()
+    cloud.preempt(twin)
+    assert fleet.refresh().get("/tpus/train/master").text == "grpc://192.0.2.9:8470\n"
+
+
+def test_files_answer_for_what_the_api_does_not_speak_for(emulator, cloud, start, tmp_path):
+    names = ["bare", node_name("elsewhere", project="another"), TRAIN]
+    for file, address in (("first", "192.0.2.5"), ("second", "192.0.2.6")):
+        nodes = [{"name": name, "networkEndpoints": [{"ipAddress": address}]} for name in names]
+        (tmp_path / file).write_text(json.dumps(nodes))
+    cloud.fail(403)
+    files = [InventorySource(tmp_path / file) for file in ("first", "second")]
+    rig = start(cloud_source(emulator.grpc_url), *files).refresh()
+    assert (
+        rig.get("/tpus/elsewhere/master").text
+        == rig.get("/tpus/train/master").text
+        == "grpc://192.0.2.5:8470\n"
+    )
+    assert rig.get("/tpus/bare/master").code == "ambiguous"
+    assert [tpu["name"] for tpu in rig.get("/tpus").json["tpus"]] == ["bare", "bare", "elsewhere", "train"]
+
+
+def test_replicas_give_equal_bytes_for_equal_listings(emulator, fleet, start):
+    other = start(cloud_source(emulator.url))
+    other.now += 12345
+    other.refresh()
+    for path in ("", "/train", "/train/endpoints", "/six,train/endpoints", "/lost/master", "/trian"):
+        ours, theirs = fleet.get(f"/tpus{path}"), other.get(f"/tpus{path}")
+        assert (ours.body, ours.headers["ETag"]) == (theirs.body, theirs.headers["ETag"])
+
+
+def test_a_miss_finds_a_tpu_created_since_the_last_listing(emulator, cloud, start):
+    rig = start(
+        cloud_source(emulator.grpc_url),
+        polling=True,
+        timing=Timing(refresh=3600, deadline=20, max_stale=7200),
+    )
+    cloud.create(TRAIN)
+    assert eventually(lambda: rig.get("/tpus/train/master").status == 200)
+    assert cloud.calls()["ListNodes"] >= 2
+
+
+def test_a_miss_is_answered_although_upstream_hangs(emulator, cloud, start):
+    rig = start(
+        cloud_source(emulator.grpc_url),
+        polling=True,
+        timing=Timing(refresh=3600, deadline=100, max_stale=7200),
+    )
+    cloud.delay(100)
+    assert rig.get("/tpus/train/master").code == "not_found"
+
+
+def test_scopes_show_age_count_and_error(cloud, fleet):
+    cloud.fail(429)
+    fleet.now += 7
+    (scope,) = fleet.refresh().get("/scopes").json["scopes"]
+    assert (scope["freshness"], scope["age"], scope["count"]) == ("stale", 7, 5)
+    assert "quota" in scope["error"]["detail"]
+
+
+def test_readyz_waits_for_a_first_listing(rig):
+    assert rig.get("/readyz").status == 503
+    assert rig.refresh().get("/readyz").text == "ok\n"
+
+
+def test_healthz_fails_when_the_refresher_has_ended(emulator, start):
+    rig = start(cloud_source(emulator.grpc_url), polling=True)
+    assert rig.get("/healthz").status == 200
+    rig.replica.refresher.stop()
+    assert eventually(lambda: rig.get("/healthz").status == 503)
+
+
+def test_metrics(cloud, fleet):
+    for name in ("train", "train", "absent"):
+        fleet.get(f"/tpus/{name}/master")
+    cloud.fail(403)
+    fleet.now += 4
+    fleet.refresh()
+    scope = f'scope="projects/{PROJECT}/locations/-"'
+    chips = f'chips{{accelerator_type="v4-16",status="ready",zone="{ZONE}"}}'
+    expected = {
+        'requests_total{route="/tpus/{name}/master",status="200"}': 2,
+        'request_duration_seconds_count{route="/tpus/{name}/master",status="404"}': 1,
+        "cache_hits_total": 1,
+        f"upstream_calls_total{{{scope}}}": 2,
+        f'upstream_errors_total{{code="upstream_denied",{scope}}}': 1,
+        f"upstream_duration_seconds_count{{{scope}}}": 2,
+        f"listing_age_seconds{{{scope}}}": 4,
+        chips: 8,
+        chips.replace("chips", "tpus"): 1,
+    }
+    assert {sample: metric(fleet.url, f"tpu_discovery_{sample}") for sample in expected} == expected
+    cloud.heal()
+    cloud.delete(TRAIN)
+    exposition = fleet.refresh().get("/metrics").text
+    assert "v4-16" not in exposition
+    assert "absent" not in exposition

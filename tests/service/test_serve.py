@@ -1,0 +1,145 @@
+"""`tpu-discovery serve` as a process: flags, logs and signals."""
+
+import json
+import os
+import pty
+import signal
+import socket
+import subprocess
+
+import pytest
+
+from tests.running import COMMAND, Service, eventually
+from tests.service.rig import OTHER_ZONE, PROJECT, ZONE, node_name
+
+
+@pytest.fixture
+def inventory(tmp_path):
+    path = tmp_path / "tpus.json"
+    path.write_text(json.dumps([{"name": "filed", "networkEndpoints": [{"ipAddress": "192.0.2.5"}]}]))
+    return path
+
+
+def refusal(*flags, env=None):
+    ended = subprocess.run(
+        [COMMAND, "serve", *flags], capture_output=True, text=True, env=env, check=False, timeout=60
+    )
+    assert (ended.returncode, ended.stdout, ended.stderr.count("\n")) == (2, "", 1), ended.stderr
+    return ended.stderr
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ("", "--project PROJECT, --inventory FILE or --demo"),
+        ("--demo --zone us-central2-b", "Add --project"),
+        ("--project My/Project", "project's id"),
+        ("--project p --zone us-central2", "one zone"),
+        ("--demo --refresh soon", "--refresh 'soon'"),
+        ("--demo --refresh 0", "seconds from"),
+        ("--demo --refresh nan", "seconds from"),
+        ("--demo --refresh 400", "Make --max-stale the greater"),
+        ("--demo --bind 8400", "HOST:PORT"),
+        ("--demo --bind 127.0.0.1:99999", "HOST:PORT"),
+        ("--demo --bind 0.0.0.0:0", "--allow-unauthenticated"),
+        ("--demo --api-endpoint ftp://127.0.0.1", "https://HOST"),
+        ("--demo --api-discovery-url http://127.0.0.1/{version}", "{apiVersion}"),
+        ("--demo --api-endpoint http://127.0.0.1:1 --api-discovery-url http://127.0.0.1:1", "Give one"),
+        ("--inventory no-such-file", "no such file"),
+        ("--demo --colour", "--colour"),
+    ],
+)
+def test_a_bad_flag_gets_one_line(flags, words):
+    assert words in refusal(*flags.split())
+
+
+def test_a_bad_variable_is_named():
+    assert "TPU_DISCOVERY_DEMO 'maybe'" in refusal(env=os.environ | {"TPU_DISCOVERY_DEMO": "maybe"})
+
+
+def test_a_busy_port_gets_one_line():
+    with socket.create_server(("127.0.0.1", 0)) as busy:
+        assert "already in use" in refusal("--demo", "--bind", f"127.0.0.1:{busy.getsockname()[1]}")
+
+
+def test_a_broken_file_that_is_the_only_source_gets_one_line(inventory):
+    inventory.write_text('[{"name": ')
+    assert "tpus.json" in refusal("--inventory", str(inventory), "--bind", "127.0.0.1:0")
+
+
+def test_sources_combine_and_flags_outrank_variables(emulator, cloud, inventory):
+    cloud.create(node_name("one"))
+    cloud.create(node_name("two", OTHER_ZONE, "another"))
+    cloud.create(node_name("unlisted", "us-east1-d"))
+    env = os.environ | {
+        "TPU_DISCOVERY_PROJECT": f"{PROJECT}, another",
+        "TPU_DISCOVERY_ZONE": "us-east1-d",
+        "TPU_DISCOVERY_API_ENDPOINT": emulator.url,
+        "TPU_DISCOVERY_PORT": "tcp://192.0.2.1:8400",  # Kubernetes injects this
+    }
+    with Service("--zone", ZONE, "--zone", OTHER_ZONE, "--inventory", inventory, env=env) as service:
+        eventually(lambda: len(service.events("scope_loaded")) == 5)
+        assert [tpu["name"] for tpu in service.get("/tpus").json["tpus"]] == ["filed", "one", "two"]
+
+
+def test_the_discovery_variable_overrides_the_flag(emulator, cloud):
+    cloud.create(node_name("train"))
+    env = os.environ | {"TPU_API_DISCOVERY_URL": emulator.url + "/discovery/{api}/{apiVersion}"}
+    with Service("--project", PROJECT, "--api-discovery-url", f"{emulator.url}/wrong", env=env) as service:
+        assert eventually(lambda: service.get("/tpus/train/master").status == 200)
+
+
+def test_each_change_and_outage_is_logged_once(emulator, cloud):
+    train = node_name("train")
+    steps = [
+        (lambda: None, "scope_loaded"),
+        (lambda: cloud.create(train), "tpu_appeared"),
+        (lambda: cloud.update(train, createTime="2030-01-01T00:00:00Z"), "tpu_replaced"),
+        (lambda: cloud.preempt(train), "tpu_changed"),
+        (lambda: cloud.delete(train), "tpu_removed"),
+        (lambda: cloud.fail(503), "scope_failed"),
+        (cloud.heal, "scope_recovered"),
+    ]
+    with Service("--project", PROJECT, "--api-endpoint", emulator.grpc_url, "--refresh", 0.02) as service:
+        for act, event in steps:
+            act()
+            eventually(lambda event=event: service.events(event))
+    logged = [json.loads(line) for line in service.lines]
+    assert [line["event"] for line in logged if line["event"] != "listening"] == [event for _, event in steps]
+    assert service.events("tpu_changed")[0]["state"] == "PREEMPTED"
+
+
+def test_logs_are_text_on_a_terminal(inventory):
+    ours, theirs = pty.openpty()
+    process = subprocess.Popen(
+        [COMMAND, "serve", "--inventory", inventory, "--bind", "127.0.0.1:0"], stderr=theirs
+    )
+    os.close(theirs)
+    try:
+        with open(ours) as terminal:
+            line = next(line for line in terminal if "Serving on" in line)
+    finally:
+        process.terminate()
+        process.wait(30)
+    assert " INFO    Serving on http://127.0.0.1:" in line
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_a_signal_ends_the_service_cleanly(number):
+    with Service("--demo") as service:
+        assert service.get("/tpus/demo-v4-32/master").text.startswith("grpc://192.0.2.")
+        service.process.send_signal(number)
+        assert service.process.wait(30) == 0
+    assert {json.loads(line)["severity"] for line in service.lines} == {"INFO"}
+
+
+@pytest.mark.parametrize("how", ["the worker dies", "HUP"])
+def test_gunicorn_starts_a_new_worker_on_the_same_port(inventory, how):
+    with Service("--inventory", inventory) as service:
+        if how == "HUP":
+            service.process.send_signal(signal.SIGHUP)
+        else:
+            os.kill(service.events("listening")[0]["pid"], signal.SIGKILL)
+        eventually(lambda: len(service.events("listening")) == 2)
+        assert service.events("listening")[1]["url"] == service.url
+        assert service.get("/tpus/filed/master").status == 200
