@@ -20,11 +20,17 @@ def create_app(cloud: Cloud) -> Flask:
     app.register_error_handler(ApiError, rest_api.error_response)
     app.register_error_handler(DiscoveryError, _refused)
     app.register_error_handler(HTTPException, _unrouted)
+    app.register_error_handler(RecursionError, _too_deep)
     return app
 
 
 def _refused(error: DiscoveryError) -> tuple[Response, int]:
     return rest_api.error_response(ApiError(404 if isinstance(error, NotFound) else 400, str(error)))
+
+
+def _too_deep(_: RecursionError) -> tuple[Response, int]:
+    """A body can be shallow enough to parse, and yet too deep to quote in an error."""
+    return rest_api.error_response(ApiError(400, "The body is nested too deeply. Send a flatter one."))
 
 
 def _unrouted(error: HTTPException) -> tuple[Response, int]:

@@ -87,7 +87,7 @@ def _body() -> _Json:
     """Read JSON whatever the Content-Type, since `curl -d` calls it a form."""
     try:
         fields = json.loads(request.get_data().strip() or b"{}")
-    except (ValueError, RecursionError) as error:
+    except ValueError as error:
         raise InvalidRequest(f"The body is not JSON: {error}. Send a JSON object, or nothing.") from error
     if not isinstance(fields, dict):
         raise InvalidRequest("The body is JSON but not an object. Send a JSON object, or nothing.")

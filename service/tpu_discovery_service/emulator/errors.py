@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Self
 
-from google.rpc import code_pb2, error_details_pb2, status_pb2
+from google.rpc import code_pb2, error_details_pb2, status_pb2  # type: ignore[import-untyped]
 
 from .calls import Call
 

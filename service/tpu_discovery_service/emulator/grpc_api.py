@@ -6,7 +6,7 @@ from typing import Any
 
 import grpc
 from google.cloud import tpu_v2
-from grpc_status import rpc_status
+from grpc_status import rpc_status  # type: ignore[import-untyped]
 
 from .calls import Caller
 from .errors import ApiError

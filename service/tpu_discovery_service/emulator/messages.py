@@ -37,10 +37,29 @@ class StoredNode:
         if encoding is Encoding.PROTOBUF:
             return self.protobuf
         if encoding not in self._json:
-            numbers = encoding is Encoding.JSON_ENUM_NUMBERS
-            fields = json_format.MessageToDict(self.thaw(), use_integers_for_enums=numbers)
+            fields = self._fields(enum_numbers=encoding is Encoding.JSON_ENUM_NUMBERS)
             self._json[encoding] = json.dumps(fields, separators=(",", ":"), sort_keys=True).encode()
         return self._json[encoding]
+
+    def _fields(self, enum_numbers: bool) -> dict[str, Any]:
+        # Endpoints are most of a large node, and the general converter is several times slower at them.
+        node = self.thaw()
+        endpoints = [_endpoint_fields(each) for each in node.network_endpoints]
+        node.ClearField("network_endpoints")
+        fields = json_format.MessageToDict(node, use_integers_for_enums=enum_numbers)
+        return fields | {"networkEndpoints": endpoints} if endpoints else fields
+
+
+def _endpoint_fields(endpoint: Any) -> dict[str, Any]:
+    fields = {}
+    if address := endpoint.ip_address:
+        fields["ipAddress"] = address
+    if port := endpoint.port:
+        fields["port"] = port
+    if endpoint.HasField("access_config"):
+        external = endpoint.access_config.external_ip
+        fields["accessConfig"] = {"externalIp": external} if external else {}
+    return fields
 
 
 def parse_node(fields: Mapping[str, Any], *, drop_unknown: bool = False) -> Node:

@@ -5,7 +5,7 @@ import threading
 
 from flask import Blueprint, Response, jsonify, request
 from google.protobuf import json_format
-from google.rpc import code_pb2
+from google.rpc import code_pb2  # type: ignore[import-untyped]
 
 from .calls import Caller
 from .errors import ApiError

@@ -75,7 +75,7 @@ def _binding(address: Address) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        cause = os.strerror(error.errno) if (error.errno or 0) > 0 else error.strerror or error
+        cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror or error
         raise InvalidRequest(
             f"The emulator cannot listen on {join_endpoint(*address)}: {cause}. "
             "Give another address, or port 0 for any free port."
