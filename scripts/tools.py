@@ -1,0 +1,80 @@
+"""Installs the programs of one group, each under .tools/NAME: `python scripts/tools.py interop`.
+
+To add a program or a separate Python environment, add a line to GROUPS. Changing a line installs it anew.
+"""
+
+import argparse
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+TOOLS = Path(__file__).resolve().parents[1] / ".tools"
+
+
+def conda(prefix: Path, *packages: str) -> None:
+    """Programs from conda-forge."""
+    if not shutil.which("micromamba"):
+        sys.exit(f"{prefix.name} comes from conda-forge. Install micromamba and put it on PATH.")
+    _run("micromamba", "create", "-qy", "-p", prefix, "--override-channels", "-c", "conda-forge", *packages)
+
+
+def pip(prefix: Path, *requirements: str) -> None:
+    """A virtual environment of its own, for what must not share the project's pins."""
+    _run(sys.executable, "-m", "venv", prefix)
+    _run(prefix / "bin/pip", "install", "--quiet", "--disable-pip-version-check", *requirements)
+
+
+def python(prefix: Path, version: str) -> None:
+    """That version of Python: the machine's if it has one that works, else conda-forge's."""
+    candidates = [shutil.which(f"python{version}"), *_from_pyenv(version)]
+    # A pyenv shim is on PATH even for a version that is not selected, and then fails.
+    for candidate in filter(None, candidates):
+        if (
+            subprocess.run([candidate, "-m", "venv", prefix], capture_output=True, check=False).returncode
+            == 0
+        ):
+            return
+        shutil.rmtree(prefix, ignore_errors=True)
+    conda(prefix, f"python={version}", "pip")
+
+
+GROUPS = {
+    "interop": {
+        "docker-compose": (conda, "docker-compose=5"),
+        "python3.9": (python, "3.9"),
+    },
+    "lock": {
+        "uv": (pip, "uv==0.13.15"),
+    },
+}
+
+
+def install(group: str) -> None:
+    for name, (installer, *arguments) in GROUPS[group].items():
+        prefix, wanted = TOOLS / name, " ".join([installer.__name__, *arguments])
+        stamp = prefix / ".installed"
+        if stamp.exists() and stamp.read_text() == wanted:
+            continue
+        print(f"Installing .tools/{name} ({wanted})", flush=True)
+        shutil.rmtree(prefix, ignore_errors=True)
+        installer(prefix, *arguments)
+        stamp.write_text(wanted)
+
+
+def _from_pyenv(version: str) -> list[Path]:
+    if not shutil.which("pyenv"):
+        return []
+    root = subprocess.run(["pyenv", "root"], capture_output=True, text=True, check=False).stdout.strip()
+    return sorted(Path(root).glob(f"versions/{version}.*/bin/python{version}"))
+
+
+def _run(*command: str | Path) -> None:
+    if subprocess.run(command, check=False).returncode:
+        sys.exit(f"This failed: {' '.join(map(str, command))}")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("group", choices=GROUPS)
+    install(parser.parse_args().group)
