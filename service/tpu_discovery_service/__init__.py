@@ -1,1 +1,1 @@
-"""The tpu-discovery service. Its interface is the command line and HTTP; these modules are private."""
+"""The tpu-discovery service. Of these modules, only the emulator as documented is public."""

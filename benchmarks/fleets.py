@@ -1,0 +1,33 @@
+"""Fleets of a given size, in an emulator inside the measuring process."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from tpu_discovery_service.emulator.server import Emulator
+
+PROJECT = "bench"
+
+
+def tpu_name(index: int) -> str:
+    return f"tpu-{index:05}"
+
+
+def node_name(index: int) -> str:
+    return f"projects/{PROJECT}/locations/us-central2-b/nodes/{tpu_name(index)}"
+
+
+def create(emulator: Emulator, index: int, workers: int, first_octet: int = 2) -> None:
+    addresses = [f"192.0.2.{first_octet + worker}" for worker in range(workers)]
+    emulator.cloud.create(node_name(index), accelerator_type=f"v4-{8 * workers}", addresses=addresses)
+
+
+@contextmanager
+def fleet(tpus: int, workers: int) -> Iterator[Emulator]:
+    with Emulator() as emulator:
+        for index in range(tpus):
+            create(emulator, index, workers)
+        yield emulator
+
+
+def flags(emulator: Emulator) -> list[str]:
+    return ["--project", PROJECT, "--api-endpoint", emulator.grpc_url]
