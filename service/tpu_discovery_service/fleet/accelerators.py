@@ -15,8 +15,18 @@ class _Family:
 
 _FLAT = {1: "1x1", 4: "2x2", 8: "2x4", 16: "4x4", 32: "4x8", 64: "8x8", 128: "8x16", 256: "16x16"}
 _FLAT_POD = _FLAT | {512: "16x32", 1024: "32x32"}
-# Past one cube of 64 chips a count has several shapes, so only upstream can say.
-_CUBE = {4: "2x2x1", 8: "2x2x2", 16: "2x2x4", 32: "2x4x4", 64: "4x4x4"}
+_WITHIN_CUBE = {4: "2x2x1", 8: "2x2x2", 16: "2x2x4", 32: "2x4x4", 64: "4x4x4"}
+# Past 64 chips a count has several shapes. A TPU asked for by type gets the one nearest to a cube;
+# one asked for by shape reports it. These are the shapes in Google's table for v5p.
+_CUBE = _WITHIN_CUBE | {
+    128: "4x4x8",
+    256: "4x8x8",
+    512: "8x8x8",
+    1024: "8x8x16",
+    2048: "8x16x16",
+    4096: "16x16x16",
+    6144: "16x16x24",
+}
 
 _FAMILIES = {
     "v2": _Family(2, 2, 4, _FLAT),
@@ -24,9 +34,10 @@ _FAMILIES = {
     "v4": _Family(2, 1, 4, _CUBE),
     "v5p": _Family(2, 1, 4, _CUBE),
     "v5litepod": _Family(1, 1, 8, _FLAT),
+    "v5lite": _Family(1, 1, 8, _FLAT),
     "v5e": _Family(1, 1, 8, _FLAT),
     "v6e": _Family(1, 1, 8, _FLAT),
-    "tpu7x": _Family(2, 2, 4, _CUBE),
+    "tpu7x": _Family(2, 2, 4, _WITHIN_CUBE),
 }
 _CONFIG_TYPES = {"V2": "v2", "V3": "v3", "V4": "v4", "V5P": "v5p", "V5LITE_POD": "v5litepod", "V6E": "v6e"}
 
