@@ -41,11 +41,10 @@ def read_entries(path: Path) -> list[Entry]:
 def parse(text: str) -> Contents:
     entries: list[Entry] = []
     last = None
-    for last in json_documents(text) if is_json(text) else yaml_documents(text):
-        for entry in _entries(last):
-            if len(entries) == MAX_TPUS:
-                raise Flaw(TOO_MANY_TPUS, entry.line)
-            entries.append(entry)
+    for count, last in enumerate(json_documents(text) if is_json(text) else yaml_documents(text), 1):
+        entries.extend(_entries(last))
+        if max(count, len(entries)) > MAX_TPUS:
+            raise Flaw(TOO_MANY_TPUS, last.line)
     if last is None:
         raise Flaw(
             "the file is empty, as it is while gcloud runs and after it fails. "

@@ -7,15 +7,16 @@ from .inventory_values import SAVE_AGAIN, Flaw, line_at
 # Windows PowerShell puts the program's name before the first line of standard error.
 _POWERSHELL = r"(?:gcloud|python3?)(?:\.cmd|\.exe|\.ps1)? :(?: |$)"
 _OPENER = (
-    rf"{_POWERSHELL}|(?:WARNING|INFO|DEBUG|NOTE):|Updates are available|Listed \d+ items?\."
+    rf"{_POWERSHELL}|(?:WARNING|INFO|DEBUG|NOTE):|Updates are available"
     r"|To take a quick anonymous survey|Your active configuration is:|(?:\$ |PS [^>\n]*> )gcloud "
 )
 _DATA = (
     r"""[ \t]*+(?:[#{}\]]|\[[ \t]*+(?:$|\{|\][ \t]*$)|-+(?: |$)|\.\.\.$"""
-    r"""|["']?[a-z<][\w<.-]*+["']?:(?: |$)|"\w+":)"""
+    r"""|["']?[\w<.-]++["']?:(?: |$)|"\w+":|NAME\s|name,)"""
 )
+_ONE_LINE = r"Listed \d+ items?\.|```\w*$|//.*"  # with what a paste from a page brings along
 # A notice starts at the margin, where no string of the data can, and runs until the data resumes.
-_NOTICE = re.compile(rf"^(?:{_OPENER}).*+(?:\n(?!{_DATA}).*+)*+", re.MULTILINE)
+_NOTICE = re.compile(rf"^(?:(?:{_OPENER}).*+(?:\n(?!{_DATA}).*+)*+|{_ONE_LINE})", re.MULTILINE)
 _FAILURE = re.compile(
     rf"^(?:(?:{_POWERSHELL})?ERROR:|{_POWERSHELL}The term |[\w/-]+: (?:(?:line )?\d+: )?gcloud: ).*",
     re.MULTILINE,

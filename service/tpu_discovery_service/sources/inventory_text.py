@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from .inventory_notices import without_notices
-from .inventory_values import MAX_BYTES, SAVE_AGAIN, Flaw, line_at
+from .inventory_values import MAX_BYTES, MAX_LINES, SAVE_AGAIN, STILL_WRITTEN, Flaw, line_at
 
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),  # before UTF-16's, with which it starts
@@ -19,6 +19,7 @@ _MARKS = (
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
 _COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+_PIECE = re.compile(r".{1,65536}+[^\x1b]*+", re.DOTALL)
 _TOO_BIG = f"the file is over {MAX_BYTES >> 20} MiB. Split it, and repeat --inventory."
 
 
@@ -42,7 +43,7 @@ def read_bytes(path: Path) -> bytes:
         size = _stamp(os.fstat(file.fileno())).size
         data = file.read(size + 1)
     if len(data) > size:
-        raise Flaw("the file is still being written. Write another file, then rename it to this one.")
+        raise Flaw(STILL_WRITTEN)
     return data
 
 
@@ -56,7 +57,11 @@ def to_text(data: bytes) -> str:
             line_at(text, text.index("\0")),
         )
     text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
-    return without_notices(_COLOUR.sub("", text).removesuffix("\x1a"))
+    if text.count("\n") > MAX_LINES:
+        raise Flaw(f"the file has over {MAX_LINES:,} lines. Split it, and repeat --inventory.")
+    if "\x1b" in text:  # piece by piece, since `sub` holds a string for every match
+        text = "".join(_COLOUR.sub("", piece[0]) for piece in _PIECE.finditer(text))
+    return without_notices(text.removesuffix("\x1a"))
 
 
 def _decode(data: bytes) -> str:

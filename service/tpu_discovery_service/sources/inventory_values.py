@@ -11,13 +11,18 @@ from . import SourceError
 # 1,000 TPUs of 64 workers come to about 600,000 keys and values, and to 22 MiB as UTF-16 JSON.
 MAX_BYTES = 32 * 2**20
 MAX_VALUES = 1_500_000
+MAX_LINES = 1_000_000
 MAX_TPUS = 20_000
+MAX_WORKERS = 200_000
 MAX_DEPTH = 32
 
 SAVE_AGAIN = "Save the output of `gcloud compute tpus tpu-vm list --zone ZONE --format=json`."
+STILL_WRITTEN = "the file is still being written. Write another file, then rename it to this one."
 TOO_MANY = f"the file holds over {MAX_VALUES:,} keys and values. Split it, and repeat --inventory."
 TOO_DEEP = f"the data is nested over {MAX_DEPTH} levels deep, which no TPU is. {SAVE_AGAIN}"
-TOO_MANY_TPUS = f"the file lists over {MAX_TPUS:,} TPUs. Split it, and repeat --inventory."
+TOO_MANY_TPUS = (
+    f"the file lists over {MAX_TPUS:,} TPUs or other items in a row. Split it, and repeat --inventory."
+)
 
 
 class Flaw(Exception):

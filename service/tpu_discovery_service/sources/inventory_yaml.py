@@ -11,13 +11,26 @@ from typing import Any
 
 import yaml
 
-from .inventory_values import MAX_DEPTH, MAX_VALUES, SAVE_AGAIN, TOO_DEEP, TOO_MANY, Document, Flaw, Located
+from .inventory_values import (
+    MAX_DEPTH,
+    MAX_TPUS,
+    MAX_VALUES,
+    SAVE_AGAIN,
+    TOO_DEEP,
+    TOO_MANY,
+    TOO_MANY_TPUS,
+    Document,
+    Flaw,
+    Located,
+    line_at,
+)
 
 _NULLS = frozenset({"", "~", "null", "Null", "NULL"})
 _INTEGER = re.compile(r"0|[1-9][0-9]{0,18}")
 _TEXT_FIELDS = frozenset({"name", "id", "description"})
 _TEXT_MAPPINGS = frozenset({"labels", "metadata"})
 _TAG = re.compile(r"!|tag:yaml\.org,2002:(?:str|int|float|bool|null|timestamp|binary|map|seq|merge)")
+_ODD_SPACE = re.compile(r"^ *+[\t\xa0]|:\xa0", re.MULTILINE)
 _TPU_DEPTH = 2  # the deepest place for a TPU is in the list under `nodes`
 _CHARACTERS_PER_VALUE = 64  # so that aliases cannot multiply a long string either
 
@@ -26,17 +39,28 @@ def yaml_documents(text: str) -> Iterator[Document]:
     try:
         yield from _Builder(text).documents()
     except yaml.MarkedYAMLError as error:
-        # The library's own words can quote the file. An unclosed thing is best found by its start.
-        unclosed = "quoted" in str(error.context) or "simple key" in str(error.context)
-        mark = error.context_mark if unclosed else error.problem_mark
-        raise Flaw(
-            "this is not valid YAML. Check the indentation (spaces, not tabs), colons and quotes, "
-            "remove any text that is not data, or save the file again if it was cut off.",
-            mark.line + 1 if mark else None,
-        ) from None
+        raise _invalid(error, text) from None
     except yaml.reader.ReaderError as error:
-        line = text.count("\n", 0, max(0, text.find(chr(max(0, error.character))))) + 1
+        line = line_at(text, max(0, text.find(chr(max(0, error.character)))))
         raise Flaw(f"the text holds a control character. Remove it. {SAVE_AGAIN}", line) from None
+
+
+def _invalid(error: yaml.MarkedYAMLError, text: str) -> Flaw:
+    """The library's own words can quote the file, so they are not passed on."""
+    unclosed = "quoted" in str(error.context) or "simple key" in str(error.context)
+    mark = error.context_mark if unclosed else error.problem_mark
+    line = mark.line + 1 if mark else 1
+    if "nesting" in str(error.problem):  # libyaml reads ahead, and may meet its own limit first
+        return Flaw(TOO_DEEP, line)
+    odd = _ODD_SPACE.search(text)
+    if odd and abs(line_at(text, odd.start()) - line) <= 1:
+        cause = "this is not valid YAML: it has a tab or a no-break space. Use plain spaces."
+        return Flaw(cause, line_at(text, odd.start()))
+    return Flaw(
+        "this is not valid YAML. Check the indentation, colons and quotes, "
+        "remove any text that is not data, or save the file again if it was cut off.",
+        line,
+    )
 
 
 class _Builder:
@@ -80,6 +104,8 @@ class _Builder:
         items = []
         while type(item := self._next()) is not yaml.SequenceEndEvent:
             items.append(self._value(item, depth + 1, verbatim=verbatim))
+            if len(items) > MAX_TPUS:
+                raise Flaw(TOO_MANY_TPUS, _line(item))
         return items
 
     def _mapping(self, start: Any, depth: int, verbatim: bool) -> dict[str, Any]:

@@ -1,0 +1,142 @@
+"""From an entry to a TPU. The numbers are the API's; Google's library is too slow to import for them."""
+
+import re
+
+from tpu_discovery._names import is_name
+
+from ..fleet.node import Node
+from ..fleet.tpu import Tpu, Worker
+from .inventory_fields import Fields
+from .inventory_file import Entry
+from .inventory_values import MAX_WORKERS, SAVE_AGAIN, Flaw
+
+SOURCE = "inventory"
+
+STATES = {
+    0: "STATE_UNSPECIFIED",
+    1: "CREATING",
+    2: "READY",
+    3: "RESTARTING",
+    4: "REIMAGING",
+    5: "DELETING",
+    6: "REPAIRING",
+    8: "STOPPED",
+    9: "STOPPING",
+    10: "STARTING",
+    11: "PREEMPTED",
+    12: "TERMINATED",
+    13: "HIDING",
+    14: "HIDDEN",
+    15: "UNHIDING",
+    16: "UNKNOWN",
+}
+_HEALTHS = {
+    0: "HEALTH_UNSPECIFIED",
+    1: "HEALTHY",
+    2: "DEPRECATED_UNHEALTHY",
+    3: "TIMEOUT",
+    4: "UNHEALTHY_TENSORFLOW",
+    5: "UNHEALTHY_MAINTENANCE",
+}
+_TYPES = {0: "TYPE_UNSPECIFIED", 2: "V2", 4: "V3", 7: "V4", 9: "V5LITE_POD", 10: "V5P", 11: "V6E"}
+
+_FULL_NAME = re.compile(r"projects/([^/]+)/locations/([^/]+)/nodes/([^/]+)")
+_DOMAIN_PROJECT = re.compile(r"[a-z0-9.-]{1,253}:[a-z0-9-]{1,63}")
+
+
+def to_tpus(entries: list[Entry]) -> tuple[Tpu, ...]:
+    """In the file's order. An exact repeat counts once."""
+    found: dict[tuple[str | None, ...], tuple[Tpu, int]] = {}
+    workers = 0
+    for entry in entries:
+        tpu = to_tpu(entry)
+        if (workers := workers + len(tpu.workers)) > MAX_WORKERS:
+            raise Flaw(f"the file lists over {MAX_WORKERS:,} workers. Split it, and repeat --inventory.")
+        first, line = found.setdefault((tpu.project, tpu.zone, tpu.name), (tpu, entry.line))
+        if first is not tpu and first != tpu:
+            raise Flaw(
+                f"{tpu.name} is also on line {line}, with other content. "
+                "Remove one, and refresh the file with > rather than >>.",
+                entry.line,
+            )
+    return tuple(tpu for tpu, _ in found.values())
+
+
+def to_tpu(entry: Entry) -> Tpu:
+    fields = Fields.of(entry.fields, entry.line)
+    _refuse_other_kinds(fields)
+    project, zone, name = _identity(fields)
+    config, scheduling = fields.child("acceleratorConfig"), fields.child("schedulingConfig")
+    return Node(
+        name=name,
+        project=project,
+        zone=zone,
+        id=_unless("0", fields.text("id")),
+        created=fields.time("createTime"),
+        state=_state(fields),
+        health=_unless(_HEALTHS[0], fields.enum("health", _HEALTHS)),
+        health_description=fields.text("healthDescription"),
+        accelerator_type=fields.text("acceleratorType"),
+        config_type=_unless(_TYPES[0], config.enum("type", _TYPES)),
+        topology=config.text("topology"),
+        runtime_version=fields.text("runtimeVersion") or fields.text("tensorflowVersion"),
+        spot=scheduling.flag("preemptible") | scheduling.flag("spot"),
+        labels=fields.pairs("labels"),
+        endpoints=_endpoints(fields),
+        interfaces=max(1, len(fields.children("networkConfigs"))),
+    ).to_tpu(SOURCE)
+
+
+def _refuse_other_kinds(fields: Fields) -> None:
+    name = fields.get("name")
+    name = name if isinstance(name, str) else ""
+    if "/queuedResources/" in name or fields.has("queuedResources") or isinstance(fields.get("tpu"), dict):
+        kind = "a queued resource, which holds no addresses"
+    elif fields.has("machineType", "networkInterfaces") or str(fields.get("kind")).startswith("compute#"):
+        kind = "a Compute Engine resource"
+    elif "/operations/" in name:
+        kind = "an operation"
+    else:
+        # Left alone, `status: PREEMPTED` would count as READY for want of a state.
+        if fields.has("status") and not fields.has("state"):
+            raise Flaw("this entry has `status`, but a TPU node has `state`. Rename it.", fields.line)
+        return
+    raise Flaw(f"this is not a TPU node but {kind}. {SAVE_AGAIN}", fields.line)
+
+
+def _identity(fields: Fields) -> tuple[str | None, str | None, str]:
+    given = fields.text("name")
+    if not given:
+        raise Flaw(f"this entry has no name, so it is cut off or not a TPU node. {SAVE_AGAIN}", fields.line)
+    full = _FULL_NAME.fullmatch(given)
+    project, zone, name = full.groups() if full else (fields.text("project"), fields.text("zone"), given)
+    if not is_name(name):
+        raise fields.wrong("name", "NAME or projects/P/locations/Z/nodes/NAME, in letters, digits and _.~+%-")
+    if zone and not is_name(zone):
+        raise fields.wrong("the zone", "a name such as us-central2-b")
+    if project and not (is_name(project) or _DOMAIN_PROJECT.fullmatch(project)):
+        raise fields.wrong("the project", "a project's id or number")
+    return project, zone, name
+
+
+def _state(fields: Fields) -> str:
+    state = fields.enum("state", STATES)
+    if not state and "state" in fields.values:  # a blank is an unfinished edit, not a way to say READY
+        raise fields.wrong("state", "a state such as READY, or left out")
+    return state or "READY"
+
+
+def _endpoints(fields: Fields) -> tuple[Worker, ...]:
+    endpoints = fields.children("networkEndpoints")
+    if not endpoints and fields.host("ipAddress"):
+        endpoints = [fields]  # a v1 node of one worker
+    return tuple(map(_worker, endpoints))
+
+
+def _worker(endpoint: Fields) -> Worker:
+    external = endpoint.child("accessConfig").host("externalIp")
+    return Worker(endpoint.host("ipAddress"), endpoint.port("port"), external)
+
+
+def _unless(unset: str, value: str | None) -> str | None:
+    return None if value == unset else value
