@@ -136,11 +136,14 @@ class Client:
         status: str | None = None,
         zone: str | None = None,
         project: str | None = None,
+        namespace: str | None = None,
+        source: str | None = None,
         accelerator_type: str | None = None,
         labels: Mapping[str, str] | None = None,
     ) -> TpuList:
         """Return the TPUs that match every filter, without their workers. There is no fallback."""
-        filters = {"status": status, "zone": zone, "project": project, "accelerator_type": accelerator_type}
+        place = {"zone": zone, "project": project, "namespace": namespace, "source": source}
+        filters = {"status": status, **place, "accelerator_type": accelerator_type}
         return self._service.tpus(filter_query(filters, labels))
 
     def _resolve_own(self, options: Options) -> Resolution:

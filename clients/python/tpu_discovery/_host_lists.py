@@ -47,6 +47,8 @@ def _entries(text: str) -> list[str]:
     # To skip a gap would renumber every worker after it.
     if not entries or not all(entries):
         raise ValueError("it has an empty entry")
+    if prose := next((entry for entry in entries if " " in entry), None):
+        raise ValueError(f"{prose[:80]!r} is not an address")
     return entries
 
 

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple, TypedDict
 
 from ._errors import InvalidRequest
+from ._names import is_name
 
 NETWORKS = ("internal", "external")
 ALLOWANCES = ("unhealthy", "not_ready")
@@ -52,20 +53,20 @@ def check_options(given: Keywords) -> Options:
             "generation is empty. Give the generation of an earlier answer, or leave it out."
         )
     return Options(
-        zone=_text("zone", given.get("zone")),
-        project=_text("project", given.get("project")),
-        namespace=_text("namespace", given.get("namespace")),
-        source=_text("source", given.get("source")),
+        zone=_word("zone", given.get("zone")),
+        project=_word("project", given.get("project")),
+        namespace=_word("namespace", given.get("namespace")),
+        source=_word("source", given.get("source")),
         network=_choice("network", given.get("network"), NETWORKS),
         port=_port(given.get("port")),
         allow=_allow(given.get("allow")),
         max_age=_max_age(given.get("max_age")),
-        generation=_text("generation", given.get("generation")),
+        generation=_word("generation", given.get("generation")),
     )
 
 
 def filter_query(filters: Mapping[str, object], labels: Mapping[str, str] | None) -> list[tuple[str, str]]:
-    query = [(name, text) for name, value in filters.items() if (text := _text(name, value))]
+    query = [(name, text) for name, value in filters.items() if (text := _word(name, value))]
     if labels is None:
         return query
     if not isinstance(labels, Mapping):
@@ -77,6 +78,14 @@ def check_timeout(timeout: object) -> float:
     if isinstance(timeout, bool) or not isinstance(timeout, (int, float)) or not 0 < timeout <= 86400:
         raise InvalidRequest(f"timeout is {timeout!r:.80}. Give seconds: more than 0 and at most 86400.")
     return timeout
+
+
+def _word(option: str, value: object) -> str | None:
+    text = _text(option, value)
+    # A project of an organisation may be written domain:id.
+    if text and not is_name(text.replace(":", "-") if option == "project" else text):
+        raise InvalidRequest(f"{option} is {text!r:.80}. Use letters, digits and the signs _ . ~ + % -")
+    return text
 
 
 def _text(option: str, value: object) -> str | None:

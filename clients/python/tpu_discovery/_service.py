@@ -29,11 +29,12 @@ class Service:
         self, url: str | Sequence[str] | None, token: str | None, timeout: float, use_proxy: bool
     ) -> None:
         urls = _urls(url)
+        self._token = _token(token)
         headers = {
             "User-Agent": f"tpu-discovery/{__version__}",
             "Accept": "application/json, application/problem+json",
             "Accept-Encoding": "identity",
-            **_authorization(token),
+            **({"Authorization": f"Bearer {self._token}"} if self._token else {}),
         }
         self.url = ",".join(map(str, urls))
         self._replicas = Replicas([Dialer(each, headers, use_proxy) for each in urls])
@@ -51,7 +52,14 @@ class Service:
     def _get(self, path: str, query: list[tuple[str, str]], read: Callable[[Any, Reply], T]) -> T:
         if query:
             path += "?" + "&".join(f"{name}={quote(value)}" for name, value in query)
-        return self._replicas.get(path, partial(_answers.interpret, read), self._timeout)
+        return self._replicas.get(path, partial(self._interpret, read), self._timeout)
+
+    def _interpret(self, read: Callable[[Any, Reply], T], reply: Reply) -> T:
+        # A gateway's error may quote the request, and errors end up in logs.
+        if reply.status != 200 and self._token:
+            body = reply.body.replace(f"Bearer {self._token}".encode(), b"Bearer [token]")
+            reply = reply._replace(body=body)
+        return _answers.interpret(read, reply)
 
 
 def _path(target: Target) -> str:
@@ -72,10 +80,10 @@ def _urls(url: str | Sequence[str] | None) -> list[Url]:
     return list(dict.fromkeys(urls))
 
 
-def _authorization(token: str | None) -> dict[str, str]:
+def _token(token: str | None) -> str:
     setting = "token"
     if token is None:
         setting, token = "TPU_DISCOVERY_TOKEN", os.environ.get("TPU_DISCOVERY_TOKEN", "")
     if not isinstance(token, str) or not re.fullmatch(r"[!-~]*", token := token.strip()):
         raise InvalidRequest(f"{setting} is not a token. Use one word of visible ASCII characters.")
-    return {"Authorization": f"Bearer {token}"} if token else {}
+    return token

@@ -37,8 +37,7 @@ def _address_command(subparsers: Subparsers, name: str, summary: str, run: _Run)
 def _add_list(subparsers: Subparsers) -> None:
     group = _command(subparsers, "list", "list the TPUs", _list).add_argument_group("filters")
     group.add_argument("--status", choices=STATUSES, help="only with this status")
-    group.add_argument("--zone", help="only in this zone")
-    group.add_argument("--project", help="only in this project")
+    flags.add_place(group)
     group.add_argument("--accelerator-type", metavar="TYPE", help="only of this type, such as v4-32")
     group.add_argument("--label", action="append", metavar="KEY=VALUE", help="only with this label; repeats")
 
@@ -46,10 +45,9 @@ def _add_list(subparsers: Subparsers) -> None:
 def _list(args: argparse.Namespace) -> int:
     tpus = flags.client(args).list(
         status=args.status,
-        zone=args.zone,
-        project=args.project,
         accelerator_type=args.accelerator_type,
         labels=_labels(args.label or []),
+        **flags.place(args),
     )
     flags.warn_if_stale(tpus)
     for scope in tpus.unchecked:

@@ -35,7 +35,10 @@ def add_name(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "name", nargs="*", metavar="NAME", help="a TPU, or several to join in order (default: this job's own)"
     )
-    group = parser.add_argument_group("where to look")
+    add_place(parser.add_argument_group("where to look"))
+
+
+def add_place(group: argparse._ArgumentGroup) -> None:
     for place in ("zone", "project", "namespace", "source"):
         group.add_argument(f"--{place}", help=f"only in this {place}")
 
@@ -68,10 +71,7 @@ def place(args: argparse.Namespace) -> dict[str, str | None]:
 def resolve(args: argparse.Namespace) -> Resolution:
     found = client(args).resolve(
         names(args),
-        zone=args.zone,
-        project=args.project,
-        namespace=args.namespace,
-        source=args.source,
+        **place(args),
         network=args.network,
         port=args.port,
         allow=args.allow,
