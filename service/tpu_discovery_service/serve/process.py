@@ -17,10 +17,10 @@ from gunicorn.workers.base import Worker
 from tpu_discovery._addresses import join_endpoint
 from tpu_discovery._errors import InvalidRequest
 
-from ..sources import SourceError
+from ..sources import Source
 from . import logs
 from .settings import Settings
-from .sources import open_sources
+from .sources import open_files, open_upstreams
 
 if TYPE_CHECKING:
     from .replica import Replica
@@ -33,21 +33,11 @@ _FIRST_LISTING_PATIENCE = 2.0
 
 def run(settings: Settings) -> None:
     """Serve until a signal ends the process. Raises InvalidRequest if it cannot start."""
-    _check_lone_inventory(settings)
+    files = open_files(settings)
     listener = _listen(settings)
     logs.configure()
-    _Application(settings, listener).run()
-
-
-def _check_lone_inventory(settings: Settings) -> None:
-    """With another source, a broken file is one failing scope. Alone, it leaves nothing to serve."""
-    if len(settings.inventories) != 1 or settings.projects or settings.demo:
-        return
-    try:
-        with ExitStack() as stack:
-            open_sources(settings, stack)[0].read(settings.timing.deadline)
-    except SourceError as error:
-        raise InvalidRequest(str(error)) from None
+    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")  # gRPC writes its notes straight to standard error
+    _Application(settings, files, listener).run()
 
 
 def _listen(settings: Settings) -> socket.socket:
@@ -68,8 +58,9 @@ def _listen(settings: Settings) -> socket.socket:
 
 
 class _Application(BaseApplication):  # type: ignore[misc]
-    def __init__(self, settings: Settings, listener: socket.socket) -> None:
+    def __init__(self, settings: Settings, files: list[Source], listener: socket.socket) -> None:
         self.settings = settings
+        self._files = files
         self.stack = ExitStack()
         self._listener = listener
         super().__init__()
@@ -94,7 +85,7 @@ class _Application(BaseApplication):  # type: ignore[misc]
         """Called in the worker: Google's clients must not exist before the fork."""
         from .replica import Replica
 
-        return Replica(open_sources(self.settings, self.stack), self.settings.timing)
+        return Replica([*open_upstreams(self.settings, self.stack), *self._files], self.settings.timing)
 
 
 class _Worker(Worker):  # type: ignore[misc]

@@ -4,16 +4,29 @@ import logging
 from collections.abc import Iterator
 from contextlib import ExitStack
 
-from ..sources import Source
+from tpu_discovery._errors import InvalidRequest
+
+from ..sources import Source, SourceError
 from ..sources.endpoint import Endpoint
 from .settings import Settings
 
 _log = logging.getLogger(__name__)
 
 
-def open_sources(settings: Settings, stack: ExitStack) -> list[Source]:
-    sources = [*_demo(settings, stack), *_cloud_tpu(settings), *_inventories(settings)]
-    return list({source.scope: source for source in sources}.values())
+def open_upstreams(settings: Settings, stack: ExitStack) -> list[Source]:
+    """The sources that use the network. They must not exist before a fork."""
+    return [*_demo(settings, stack), *_cloud_tpu(settings)]
+
+
+def open_files(settings: Settings) -> list[Source]:
+    """Beside another source, a broken file is one failing scope. Alone, it raises InvalidRequest."""
+    files = list(_inventories(settings))
+    if len(files) == 1 and not (settings.projects or settings.demo):
+        try:
+            files[0].read(settings.timing.deadline)
+        except SourceError as error:
+            raise InvalidRequest(str(error)) from None
+    return files
 
 
 def _cloud_tpu(settings: Settings) -> Iterator[Source]:
