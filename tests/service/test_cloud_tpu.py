@@ -118,7 +118,7 @@ def test_the_deadline_covers_all_pages_together(cloud, api_url):
         (403, "IAM_PERMISSION_DENIED", True, "roles/tpu.viewer"),
         (403, "SERVICE_DISABLED", True, f"gcloud services enable tpu.googleapis.com --project {PROJECT}"),
         (403, "ACCESS_TOKEN_SCOPE_INSUFFICIENT", True, "--scopes cloud-platform"),
-        (401, None, True, "gcloud auth application-default login"),
+        (401, None, True, "credentials"),
         (429, None, False, "Raise --refresh"),
         (404, None, False, "Check --project"),
         (500, None, False, "keeps trying"),

@@ -91,6 +91,8 @@ def _forbidden(error: api.GoogleAPICallError, project: str, permission: str) -> 
 def _from_auth(error: auth.GoogleAuthError) -> SourceError:
     if isinstance(error, auth.DefaultCredentialsError):
         return SourceError(f"No usable Google credentials were found. {_LOG_IN}", denied=True)
+    if isinstance(error, auth.InvalidOperation):  # a 401 makes the library try to refresh no credentials
+        return SourceError("The API wants credentials, which go only to an https:// endpoint.", denied=True)
     if error.retryable or any(isinstance(each, auth.TransportError) for each in (error, error.__cause__)):
         return SourceError(f"Google's token service cannot be reached. {_RETRIED} Check the network.")
     return SourceError(
