@@ -1,0 +1,13 @@
+# The demo in a container: docker compose -f deploy/compose.yaml up --build
+name: tpu-discovery
+
+services:
+  demo:
+    build: ..
+    # The container listens on all its addresses. What keeps it private is the 127.0.0.1 below.
+    command: [serve, --demo, --allow-unauthenticated]
+    ports:
+      - "127.0.0.1:8400:8400"
+    read_only: true
+    cap_drop: [ALL]
+    security_opt: ["no-new-privileges:true"]
