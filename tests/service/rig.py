@@ -3,6 +3,7 @@
 import asyncio
 import socket
 import threading
+import time
 
 import uvloop
 
@@ -30,9 +31,9 @@ def cloud_source(url, zone=None, project=PROJECT):
 class Rig:
     """With `polling`, the real loops run on the real clock. Without, nothing happens until the test says."""
 
-    def __init__(self, *sources, timing=TIMING, polling=False, patience=None):
+    def __init__(self, *sources, timing=TIMING, polling=False, patience=None, max_waiters=1000):
         self.now = 1000.0
-        self.replica = Replica(sources, timing) if polling else Replica(sources, timing, lambda: self.now)
+        self.replica = Replica(sources, timing, max_waiters, time.monotonic if polling else lambda: self.now)
         self._polling = polling
         self._patience = patience or Patience()
         self._listener = socket.create_server(("127.0.0.1", 0))

@@ -105,7 +105,9 @@ def test_each_change_and_outage_is_logged_once(emulator, cloud):
             act()
             eventually(lambda event=event: service.events(event))
     logged = [json.loads(line) for line in service.lines]
-    assert [line["event"] for line in logged if line["event"] != "listening"] == [event for _, event in steps]
+    assert [line["event"] for line in logged if line["event"].startswith(("scope", "tpu"))] == [
+        event for _, event in steps
+    ]
     assert service.events("tpu_changed")[0]["state"] == "PREEMPTED"
 
 

@@ -6,13 +6,15 @@ from typing import TypeVar
 from flask import request
 
 from ..cache.refresher import Refresher
-from ..fleet.finding import Finding, Refusal
+from ..fleet.finding import Code, Finding, Refusal
 from ..fleet.snapshot import Snapshot
 from ..front.contract import NOTE, Note, Standing
 from .problems import Refused
 
 T = TypeVar("T")
 Question = Callable[[Snapshot, float], Finding[T]]
+
+_PASSING = (Code.NOT_FOUND, Code.NOT_READY, Code.UNHEALTHY, Code.UNAVAILABLE, Code.UPSTREAM_DENIED)
 
 
 def note() -> Note:
@@ -27,6 +29,7 @@ def ask(refresher: Refresher, question: Question[T]) -> T:
     basis = _Basis(refresher, question, finding, snapshot, now)
     note().basis, note().standing = basis, basis.latest
     if isinstance(finding.outcome, Refusal):
+        note().passing = finding.outcome.code in _PASSING
         raise Refused(finding.outcome, finding.rests_on)
     return finding.outcome
 

@@ -19,6 +19,7 @@ paths:
         - $ref: "#/components/parameters/status"
         - $ref: "#/components/parameters/accelerator_type"
         - $ref: "#/components/parameters/label"
+        - $ref: "#/components/parameters/wait"
         - $ref: "#/components/parameters/If-None-Match"
       responses:
         "200":
@@ -37,6 +38,7 @@ paths:
                   unchecked: {$ref: "#/components/schemas/Unchecked"}
         "304": {$ref: "#/components/responses/NotModified"}
         "400": {$ref: "#/components/responses/InvalidRequest"}
+        "429": {$ref: "#/components/responses/TooManyWaiters"}
         "503": {$ref: "#/components/responses/Unavailable"}
 
   /tpus/{name}:
@@ -49,6 +51,7 @@ paths:
         - $ref: "#/components/parameters/zone"
         - $ref: "#/components/parameters/namespace"
         - $ref: "#/components/parameters/source"
+        - $ref: "#/components/parameters/wait"
         - $ref: "#/components/parameters/If-None-Match"
       responses:
         "200":
@@ -61,6 +64,7 @@ paths:
         "400": {$ref: "#/components/responses/InvalidRequest"}
         "404": {$ref: "#/components/responses/NotFound"}
         "409": {$ref: "#/components/responses/Conflict"}
+        "429": {$ref: "#/components/responses/TooManyWaiters"}
         "503": {$ref: "#/components/responses/Unavailable"}
 
   /tpus/{name}/master:
@@ -75,6 +79,7 @@ paths:
       - $ref: "#/components/parameters/allow"
       - $ref: "#/components/parameters/max_age"
       - $ref: "#/components/parameters/generation"
+      - $ref: "#/components/parameters/wait"
       - $ref: "#/components/parameters/If-None-Match"
     get:
       operationId: master
@@ -92,6 +97,7 @@ paths:
           "404": {$ref: "#/components/responses/NotFound"}
           "409": {$ref: "#/components/responses/Conflict"}
           "410": {$ref: "#/components/responses/Gone"}
+          "429": {$ref: "#/components/responses/TooManyWaiters"}
           "503": {$ref: "#/components/responses/Unavailable"}
 
   /tpus/{name}/endpoints:
@@ -282,6 +288,13 @@ components:
       in: query
       description: Answer 409 `replaced` unless the TPU still has this generation.
       schema: *word
+    wait:
+      name: wait
+      in: query
+      description: >-
+        Hold the request for up to this many seconds. With If-None-Match: until the answer differs, else 304.
+        Without: through `not_found`, `not_ready`, `unhealthy` and 503.
+      schema: {type: number, minimum: 0, maximum: 300}
     If-None-Match:
       name: If-None-Match
       in: header
@@ -321,6 +334,11 @@ components:
       content: *problem
     Gone:
       description: "`gone`: the TPU was preempted or is being deleted."
+      content: *problem
+    TooManyWaiters:
+      description: "`too_many_requests`: as many requests are waiting as `--max-waiters` allows."
+      headers:
+        Retry-After: {schema: {type: integer}}
       content: *problem
     Unavailable:
       description: "`unavailable` or `upstream_denied`: the service does not know."
@@ -425,7 +443,7 @@ components:
         code:
           type: string
           enum: [invalid_request, not_found, ambiguous, not_ready, unhealthy, replaced, gone, unavailable,
-                 upstream_denied]
+                 upstream_denied, too_many_requests]
         detail: {type: string, description: The cause and the fix.}
         name: {type: string, description: The name at fault.}
         state: {type: string}

@@ -13,12 +13,11 @@ from ..fleet.addresses import Terms
 from ..fleet.scope import Place
 from ..fleet.survey import Filter
 from ..fleet.tpu import Status
+from ..front.waiters import MAX_WAIT, SECONDS
 
 PLACE = ("project", "zone", "namespace", "source")
-TERMS = ("network", "port", "allow", "max_age", "generation")
+TERMS = ("network", "port", "allow", "max_age", "generation", "wait")
 FILTER = (*PLACE, "status", "accelerator_type", "label")
-
-_SECONDS = re.compile(r"[0-9]+(\.[0-9]+)?([eE][-+]?[0-9]+)?")
 
 
 def names(text: str) -> tuple[str, ...]:
@@ -34,6 +33,8 @@ class Query:
             if name not in known:
                 takes = f"It takes {', '.join(known)}." if known else "It takes none."
                 raise InvalidRequest(f"This route has no parameter {name[:80]!r}. {takes}")
+        if (wait := self.text("wait")) is not None:  # the front takes out a good one
+            raise _bad("wait", wait, f"a number of seconds from 0 to {MAX_WAIT}")
 
     def text(self, name: str) -> str | None:
         values = self._args.getlist(name)
@@ -71,7 +72,7 @@ class Query:
 
     def seconds(self, name: str) -> float | None:
         value = self.text(name)
-        if value is not None and not _SECONDS.fullmatch(value):
+        if value is not None and not re.fullmatch(SECONDS, value):
             raise _bad(name, value, "a number of seconds, such as 10 or 0.5")
         return None if value is None else float(value)
 

@@ -22,14 +22,14 @@ def blueprint(refresher: Refresher) -> Blueprint:
 
     @routes.get("/tpus")
     def list_tpus() -> Response:
-        wanted = Query(*FILTER).filter()
+        wanted = Query(*FILTER, "wait").filter()
         found = ask(refresher, lambda snapshot, now: survey(snapshot, now, wanted))
         tpus = [summary(Selection(tpu.name, (tpu,))) for tpu in found.tpus()]
         return jsonify(tpus=tpus, unchecked=unchecked_entries(found.unchecked))
 
     @routes.get("/tpus/<name>")
     def describe(name: str) -> Response:
-        wanted, place = names(name), Query(*PLACE).place()
+        wanted, place = names(name), Query(*PLACE, "wait").place()
         return jsonify(
             description(ask(refresher, lambda snapshot, now: look_up(snapshot, now, wanted, place)))
         )

@@ -19,12 +19,13 @@ _TAG = re.compile(rb'"[^"]*"|\*')
 class Answer:
     """All but the headers that depend on the moment, which `reply` adds."""
 
-    __slots__ = ("_head", "_head_304", "basis", "body", "etag", "route", "standing", "status")
+    __slots__ = ("_head", "_head_304", "basis", "body", "etag", "passing", "route", "standing", "status")
 
     def __init__(self, status: int, headers: Iterable[tuple[str, str]], body: bytes, note: Note) -> None:
         self.status = status
         self.body = body
         self.route = note.route
+        self.passing = note.passing
         self.basis = note.basis
         self.standing = note.standing
         self.etag = b'"%s"' % hashlib.sha256(body).hexdigest()[:20].encode()

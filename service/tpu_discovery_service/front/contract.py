@@ -40,3 +40,5 @@ class Note:
     basis: Basis | None = None
     standing: Standing | None = None
     """As it was when the view read its data."""
+    passing: bool = False
+    """The answer is an error that a waiter waits through."""

@@ -1,7 +1,7 @@
 """Request metrics. Only the event loop counts, so plain numbers do, and cost less than locked ones."""
 
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import accumulate
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
@@ -17,6 +17,7 @@ class RequestMetrics(Collector):
         self.hits = 0
         self.renders = 0
         self.cache_bytes = 0.0
+        self.waiters: Callable[[], int] = int
         # A count for each bucket, one for the overflow, then the sum of seconds.
         self._series: dict[tuple[str, int], list[float]] = {}
 
@@ -45,3 +46,4 @@ class RequestMetrics(Collector):
         )
         yield CounterMetricFamily("tpu_discovery_cache_misses", "Answers that Flask rendered.", self.renders)
         yield GaugeMetricFamily("tpu_discovery_cache_bytes", "Size of the response cache.", self.cache_bytes)
+        yield GaugeMetricFamily("tpu_discovery_waiters", "Requests held by ?wait=.", self.waiters())

@@ -27,6 +27,7 @@ async def serve(
     ticker.add_done_callback(lambda _: stop.set())
     await stop.wait()
     server.close()
+    front.release()
     for connection in list(connections.open):
         connection.end()
     deadline = loop.time() + _DRAIN_SECONDS

@@ -29,6 +29,7 @@ FLAGS = (
     Flag("refresh", "SECONDS", "time between listings", "5"),
     Flag("max-stale", "SECONDS", "age past which a listing is no longer served", "300"),
     Flag("upstream-timeout", "SECONDS", "deadline for one whole listing", "20"),
+    Flag("max-waiters", "N", "most requests that ?wait= may hold at once", "20000"),
     Flag("api-endpoint", "URL", "the Cloud TPU API; http:// (REST) and grpc:// get no credentials"),
     Flag("api-discovery-url", "TEMPLATE", "take the API endpoint from this discovery document"),
 )

@@ -18,7 +18,7 @@ from tpu_discovery._addresses import join_endpoint
 from tpu_discovery._errors import InvalidRequest
 
 from ..sources import Source
-from . import logs
+from . import logs, tuning
 from .settings import Settings
 from .sources import open_files, open_upstreams
 
@@ -85,7 +85,10 @@ class _Application(BaseApplication):  # type: ignore[misc]
         """Called in the worker: Google's clients must not exist before the fork."""
         from .replica import Replica
 
-        return Replica([*open_upstreams(self.settings, self.stack), *self._files], self.settings.timing)
+        sources = [*open_upstreams(self.settings, self.stack), *self._files]
+        replica = Replica(sources, self.settings.timing, tuning.room_for_waiters(self.settings.max_waiters))
+        tuning.favour_latency()
+        return replica
 
 
 class _Worker(Worker):  # type: ignore[misc]

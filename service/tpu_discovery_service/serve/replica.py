@@ -20,7 +20,11 @@ from ..sources import Source
 
 class Replica:
     def __init__(
-        self, sources: Sequence[Source], timing: Timing, clock: Callable[[], float] = time.monotonic
+        self,
+        sources: Sequence[Source],
+        timing: Timing,
+        max_waiters: int,
+        clock: Callable[[], float] = time.monotonic,
     ) -> None:
         registry = CollectorRegistry()
         ProcessCollector(registry=registry)
@@ -28,7 +32,7 @@ class Replica:
         registry.register(metrics)
         self.refresher = Refresher(sources, timing, registry, clock)
         self.app = create_app(self.refresher, registry)
-        self._front = Front(self.app, metrics, clock)
+        self._front = Front(self.app, metrics, clock, max_waiters)
 
     async def serve(
         self, listener: socket.socket, stop: asyncio.Event, on_tick: Callable[[], None], patience: Patience

@@ -27,6 +27,7 @@ class Settings:
     timing: Timing
     bind: tuple[str, int]
     allow_unauthenticated: bool
+    max_waiters: int
 
 
 def read_settings(args: argparse.Namespace, environ: Mapping[str, str]) -> Settings:
@@ -42,6 +43,7 @@ def read_settings(args: argparse.Namespace, environ: Mapping[str, str]) -> Setti
         timing=_timing(options),
         bind=options.one("bind", _bind),
         allow_unauthenticated=options.switch("allow-unauthenticated"),
+        max_waiters=options.one("max-waiters", _count),
     )
     if zones and not settings.projects:
         raise InvalidRequest("--zone narrows the listing of a project. Add --project, or leave it out.")
@@ -80,6 +82,12 @@ def _seconds(text: str) -> float:
     if not (re.fullmatch(r"[0-9]+\.?[0-9]*|\.[0-9]+", text) and _SHORTEST <= float(text) <= _LONGEST):
         raise ValueError(f"it must be a number of seconds from {_SHORTEST} to {_LONGEST}")
     return float(text)
+
+
+def _count(text: str) -> int:
+    if not re.fullmatch(r"[0-9]{1,9}", text):
+        raise ValueError("it must be a whole number, such as 20000")
+    return int(text)
 
 
 def _project(text: str) -> str:
