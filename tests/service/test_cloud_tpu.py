@@ -157,6 +157,8 @@ def test_a_closed_port_is_an_outage(scheme):
     [
         (200, ""),
         (200, "[]"),
+        (200, '["projects/p"]'),
+        (200, '{"error": {"message": "projects/p is unavailable"}}'),
         (200, '{"status": "ok"}'),
         (200, '{"name": "a health check"}'),
         (200, '{"nodes": [{}]}'),

@@ -148,6 +148,19 @@ def test_a_bad_or_oversized_request_is_refused(rig, request_bytes, words):
     assert words in reply
 
 
+def test_a_client_that_stops_sending_gets_its_reply(rig):
+    with socket.create_connection(rig.address, timeout=30) as connection:
+        connection.sendall(b"GET /healthz HTTP/1.1\r\n\r\n" + GET + b"\r\n")
+        connection.shutdown(socket.SHUT_WR)
+        assert connection.makefile("rb").read().endswith(b"grpc://192.0.2.7:8470\n")
+
+
+def test_the_body_of_an_offer_to_upgrade_is_not_taken_for_a_request(rig):
+    body = GET + LAST
+    offer = b"Connection: Upgrade\r\nUpgrade: h2c\r\nContent-Length: %d\r\n\r\n" % len(body)
+    assert exchange(rig, GET + offer + body).count(b"HTTP/1.1 ") == 1
+
+
 def test_raw_bytes_in_a_url_are_a_400(rig):
     assert exchange(rig, GET.replace(b"master", "master?zone=é".encode()) + LAST).startswith(b"HTTP/1.1 400 ")
 

@@ -73,6 +73,13 @@ def test_no_dead_addresses_from_a_file_that_the_api_outranks(emulator, cloud, st
     assert rig.refresh().get("/tpus/train/master").code == "unavailable"
 
 
+@pytest.mark.parametrize("name", ["train", node_name("train", project="123456")])
+def test_no_dead_addresses_from_a_file_that_may_record_a_gone_tpu(emulator, cloud, start, tmp_path, name):
+    cloud.create(TRAIN, state="PREEMPTED")
+    rig = start(inventory(tmp_path, entry(name, "192.0.2.99")), cloud_source(emulator.grpc_url)).refresh()
+    assert rig.get("/tpus/train/master").code == "ambiguous"
+
+
 def test_order_is_kept_on_every_route(cloud, start, api_url):
     cloud.create(TRAIN, accelerator_type="v4-32", addresses=SHUFFLED)
     rig = start(cloud_source(api_url)).refresh()

@@ -131,7 +131,9 @@ def test_a_list_of_names_sums_its_slices(fleet):
         ("train?project=another", 404, "not_found", "lists no TPUs with project=another"),
         ("train?namespace=default", 404, "not_found", "namespace=default"),
         ("train/mister", 404, "not_found", "no route"),
-        ("/master", 404, "not_found", "no route"),
+        ("/master", 400, "invalid_request", "name is empty"),
+        (f"{TRAIN}/master", 400, "invalid_request", "short name"),
+        ("train/master?source=clodu", 400, "invalid_request", "cloud-tpu"),
         ("six/master?network=external", 400, "invalid_request", "no external address"),
         ("train,train/master", 400, "invalid_request", "twice"),
         ("train,/master", 400, "invalid_request", "not a TPU name"),
@@ -230,6 +232,14 @@ def test_files_answer_for_what_the_api_does_not_speak_for(emulator, cloud, start
     )
     assert rig.get("/tpus/bare/master").code == "ambiguous"
     assert [tpu["name"] for tpu in rig.get("/tpus").json["tpus"]] == ["bare", "bare", "elsewhere", "train"]
+
+
+def test_a_gone_tpu_says_where_it_may_have_been_created_again(cloud, fleet):
+    cloud.set_unreachable([OTHER_ZONE])
+    fleet.now += 1000
+    reply = fleet.refresh().get("/tpus/lost/master")
+    assert (reply.code, len(reply.json["unchecked"])) == ("gone", 1)
+    assert OTHER_ZONE in reply.json["detail"]
 
 
 def test_replicas_give_equal_bytes_for_equal_listings(emulator, fleet, start):

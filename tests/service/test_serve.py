@@ -111,7 +111,7 @@ def test_each_change_and_outage_is_logged_once(emulator, cloud):
     assert service.events("tpu_changed")[0]["state"] == "PREEMPTED"
 
 
-def test_logs_are_text_on_a_terminal(inventory):
+def test_on_a_terminal_logs_are_text_and_a_hang_up_ends_the_service(inventory):
     ours, theirs = pty.openpty()
     process = subprocess.Popen(
         [COMMAND, "serve", "--inventory", inventory, "--bind", "127.0.0.1:0"], stderr=theirs
@@ -120,6 +120,8 @@ def test_logs_are_text_on_a_terminal(inventory):
     try:
         with open(ours) as terminal:
             line = next(line for line in terminal if "Serving on" in line)
+            process.send_signal(signal.SIGHUP)
+            assert process.wait(30) == 0
     finally:
         process.terminate()
         process.wait(30)

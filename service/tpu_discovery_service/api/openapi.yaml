@@ -244,8 +244,8 @@ components:
     source:
       name: source
       in: query
-      description: Only TPUs from this source, `cloud-tpu` or `inventory`.
-      schema: *word
+      description: Only TPUs from this source.
+      schema: {type: string, enum: [cloud-tpu, inventory]}
     status:
       name: status
       in: query

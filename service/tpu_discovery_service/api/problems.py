@@ -1,5 +1,6 @@
 """Every error, as RFC 9457 JSON."""
 
+import re
 from collections.abc import Sequence
 
 from flask import Flask, Response, current_app, request
@@ -75,6 +76,10 @@ def _near_matches(name: str, states: Sequence[ScopeState]) -> list[str]:
 
 
 def _from_flask(error: HTTPException) -> Response:
+    # A 404 would tell a script whose $NAME is unset that there is no such TPU.
+    if isinstance(error, NotFound) and re.match(r"/tpus/(/|$|[^/]+/[^/]+/)", request.path):
+        detail = "The TPU's name is empty or has a slash. Give the short name, as in /tpus/NAME/master."
+        return problem(400, "invalid_request", detail)
     if isinstance(error, NotFound):
         detail = (
             f"There is no route {request.path[:200]!r}. Try /tpus/NAME/master; /openapi.json lists them all."

@@ -19,6 +19,8 @@ PLACE = ("project", "zone", "namespace", "source")
 TERMS = ("network", "port", "allow", "max_age", "generation", "wait")
 FILTER = (*PLACE, "status", "accelerator_type", "label")
 
+_SOURCES = ("cloud-tpu", "inventory")
+
 
 def names(text: str) -> tuple[str, ...]:
     return check_names(text.split(","))
@@ -77,6 +79,7 @@ class Query:
         return None if value is None else float(value)
 
     def place(self) -> Place:
+        self.choice("source", _SOURCES)
         return Place(**{name: self.word(name) for name in PLACE})
 
     def terms(self) -> Terms:

@@ -37,7 +37,7 @@ def resolve(
     whole = finding.outcome
     refused.append(whole if isinstance(whole, Refusal) else _replaced(whole, terms))
     if refusal := most_final([each for each in refused if each]):
-        finding = replace(finding, outcome=refusal)
+        finding = replace(finding, outcome=_qualified(refusal, snapshot, now, place))
     return finding if terms.max_age is None else _within_age(finding, now, ",".join(names), terms.max_age)
 
 
@@ -63,6 +63,17 @@ def _objection(tpu: Tpu, terms: Terms) -> Refusal | None:
     if terms.external and not all(worker.external_address for worker in tpu.workers):
         return refusals.no_external_address(tpu)
     return None
+
+
+def _qualified(refusal: Refusal, snapshot: Snapshot, now: float, place: Place) -> Refusal:
+    """Warn that a gone TPU may have been created again where the service cannot look.
+
+    It stays a 410, because a 503 would send clients to the old addresses in their environment.
+    """
+    if refusal.code is not Code.GONE:
+        return refusal
+    unknown = [state for state in snapshot.covering(place) if not snapshot.usable(state, now)]
+    return refusals.maybe_elsewhere(refusal, unknown) if unknown else refusal
 
 
 def _replaced(selection: Selection, terms: Terms) -> Refusal | None:

@@ -15,15 +15,18 @@ class Listing:
 
     by_name: Mapping[str, tuple[Tpu, ...]]
     started: float
+    ended: float
     digest: str
     """Equal just for equal content."""
 
     @classmethod
-    def of(cls, tpus: Iterable[Tpu], started: float) -> Self:
+    def of(cls, tpus: Iterable[Tpu], started: float, ended: float) -> Self:
         by_name: dict[str, tuple[Tpu, ...]] = {}
         for tpu in tpus:
             by_name[tpu.name] = (*by_name.get(tpu.name, ()), tpu)
-        return cls(by_name, started, digest(*(tpu.digest for twins in by_name.values() for tpu in twins)))
+        return cls(
+            by_name, started, ended, digest(*(tpu.digest for twins in by_name.values() for tpu in twins))
+        )
 
     def __iter__(self) -> Iterator[Tpu]:
         return (tpu for twins in self.by_name.values() for tpu in twins)
@@ -75,7 +78,7 @@ def after_reading(
         zone for zone in reading.unreachable if not _within_any(zone, reading.unreachable - {zone})
     )
     reached = [tpu for tpu in reading.tpus if not _within_any(tpu.zone, lost)] if lost else reading.tpus
-    whole = ScopeState(before[0].scope, Listing.of(reached, started), split_off=lost)
+    whole = ScopeState(before[0].scope, Listing.of(reached, started, now), split_off=lost)
     return (whole, *(_unreachable(before, zone, now) for zone in sorted(lost)))
 
 
@@ -89,7 +92,8 @@ def _unreachable(before: tuple[ScopeState, ...], zone: str, now: float) -> Scope
     listing = None
     if len(listings) == len(parts):
         kept = (tpu for listing in listings for tpu in listing if _within(tpu.zone, zone))
-        listing = Listing.of(kept, min(listing.started for listing in listings))
+        oldest = min(listings, key=lambda listing: listing.started)
+        listing = Listing.of(kept, oldest.started, oldest.ended)
     failed_at = min((state.failed_at for state in parts if state.failed_at is not None), default=now)
     failure = Failure(f"Google reports {zone} as unreachable. Try again later, or ask with another zone.")
     return ScopeState(scope, listing, failure, failed_at)

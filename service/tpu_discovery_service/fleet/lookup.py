@@ -55,8 +55,13 @@ def _look_up(
     ]
     candidates = [(state, tpu) for state, tpu in listed if not snapshot.outranked(state, tpu)]
     living = [(state, tpu) for state, tpu in candidates if tpu.status is not Status.GONE]
-    if len(living) > 1:
-        return Finding(refusals.ambiguous(name, [tpu for _, tpu in living]), rests_on=[s for s, _ in living])
+    rivals = [
+        pair
+        for pair in candidates
+        if pair[1].status is not Status.GONE or any(_may_record(*each, *pair) for each in living)
+    ]
+    if len(rivals) > 1:
+        return Finding(refusals.ambiguous(name, [tpu for _, tpu in rivals]), rests_on=[s for s, _ in rivals])
     missed_in = [] if living else [state.scope for state in states]
     usable = [(state, tpu) for state, tpu in living or candidates if snapshot.usable(state, now)]
     if usable:
@@ -68,6 +73,12 @@ def _look_up(
     # A refusal suggests near matches, so it depends on the other names too.
     names = tuple(state.listing.names_digest for state in readable if state.listing)
     return Finding(_absence(snapshot, now, name, place, states, listed), names, readable, missed_in)
+
+
+def _may_record(state: ScopeState, entry: Tpu, gone_state: ScopeState, gone: Tpu) -> bool:
+    """Whether a file's entry, with a bare name or a project number, may be an old record of a gone TPU."""
+    unsure = entry.project is None or entry.project.isdigit()
+    return gone_state.scope.live and not state.scope.live and unsure and entry.zone in (None, gone.zone)
 
 
 def _absence(
@@ -85,6 +96,6 @@ def _absence(
         return refusals.unreadable(name, blocking)
     for state, tpu in listed:
         other = snapshot.outranked(state, tpu)
-        if other and other in fresh:
+        if other and other.scope.live and snapshot.fresh(other, now):
             return refusals.only_on_record(name, state, other)
     return refusals.not_found(name, place, fresh, unknown)

@@ -1,7 +1,7 @@
 """The words of each refusal: its cause and its fix."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 from .finding import Code, Refusal
 from .listing import ScopeState
@@ -26,10 +26,15 @@ def not_found(
 
 def only_on_record(name: str, record: ScopeState, live: ScopeState) -> Refusal:
     detail = (
-        f"{name!r} is in {record.scope.name}, but {live.scope.name} does not list it, so it is gone."
+        f"{name!r} is in {record.scope.name}, but {live.scope.name} outranks that file and has no such match."
         " If the API cannot see this TPU, give it a bare name in the file."
     )
     return Refusal(Code.NOT_FOUND, detail, name, _scope_members([live], []))
+
+
+def maybe_elsewhere(gone: Refusal, states: Sequence[ScopeState]) -> Refusal:
+    detail = f"{gone.detail} It may already be in {_scope_names(states)}, which cannot be read."
+    return replace(gone, detail=detail, members=(*gone.members, ("unchecked", unchecked_entries(states))))
 
 
 def unreadable(name: str | None, states: Sequence[ScopeState]) -> Refusal:

@@ -19,7 +19,7 @@ class Timing:
 
     @property
     def overdue(self) -> float:
-        """The age at which the next listing is two intervals and a deadline late."""
+        """The time from the end of a listing until the next is two intervals and a deadline late."""
         return 3 * self.refresh + self.deadline
 
 
@@ -41,7 +41,9 @@ class Snapshot:
     def stale_at(self, state: ScopeState) -> float:
         if state.listing is None:
             return -math.inf
-        overdue = state.listing.started + min(self.timing.overdue, self.timing.max_stale)
+        overdue = min(
+            state.listing.ended + self.timing.overdue, state.listing.started + self.timing.max_stale
+        )
         return overdue if state.failed_at is None else min(overdue, state.failed_at)
 
     def fresh(self, state: ScopeState, now: float) -> bool:

@@ -46,6 +46,8 @@ class Answers:
         # A rendering that began before this call serves only if it still holds. Any later one serves.
         for began_later in (False, True):
             if rendering := self._rendering.get(request.target):
+                if rendering.done():  # its callback has yet to run, and the next pass must not meet it again
+                    self._keep(request.target, rendering)
                 answer = await asyncio.shield(rendering)
                 if answer.basis is None:
                     return await self._render(request)
@@ -60,6 +62,8 @@ class Answers:
         return self._renderer.render(request)
 
     def _keep(self, target: bytes, done: asyncio.Future[Answer]) -> None:
+        if self._rendering.get(target) is not done:  # dealt with already
+            return
         del self._rendering[target]
         self._kept.pop(target, None)
         if done.cancelled() or done.exception():

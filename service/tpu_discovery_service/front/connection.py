@@ -18,6 +18,7 @@ from .request import CLOSE, KEEP_ALIVE, Request
 _log = logging.getLogger(__name__)
 
 MAX_REQUEST_BYTES = 64 * 1024  # URL, headers and body, with those of any requests queued before it
+_BODY = frozenset({b"content-length", b"transfer-encoding"})
 _ONE_WRITE = 16 * 1024  # a longer body is not copied to join its head
 
 
@@ -46,6 +47,7 @@ class Connection(asyncio.Protocol):
     __slots__ = (
         "_all",
         "_blocked",
+        "_current",
         "_ending",
         "_headers",
         "_parser",
@@ -109,11 +111,24 @@ class Connection(asyncio.Protocol):
             except httptools.HttpParserError:
                 self._refuse("The request is not valid HTTP/1.1. Check the URL's scheme and escaping.")
 
+    def eof_received(self) -> bool:
+        """A client that has only stopped sending still gets its reply. A waiter that does so has left."""
+        if self._task is None or self._may_wait or not self._transport.can_write_eof():
+            return False
+        (self._queue[-1] if self._queue else self._current).connection = CLOSE
+        return True
+
+    @property
+    def _may_wait(self) -> bool:
+        return any(b"wait=" in request.target for request in (self._current, *self._queue))
+
     def pause_writing(self) -> None:
         self._blocked = True
 
     def resume_writing(self) -> None:
         self._blocked = False
+        if self._task is None and self._parser:
+            self.deadline = self._all.now + self._all.patience.idle
         self._work()
 
     # Called by the parser.
@@ -132,7 +147,8 @@ class Connection(asyncio.Protocol):
         parser = self._parser
         if parser is None:
             return
-        if not parser.should_keep_alive():
+        # After an offer to upgrade the parser skips no body, which would then pass for the next request.
+        if not parser.should_keep_alive() or (parser.should_upgrade() and _BODY & self._headers.keys()):
             connection, self._parser = CLOSE, None
         else:
             connection = KEEP_ALIVE if b"connection" in self._headers else b""
@@ -151,6 +167,7 @@ class Connection(asyncio.Protocol):
                 self._send(request, reply)
             else:
                 self.deadline = math.inf
+                self._current = request
                 self._task = asyncio.get_running_loop().create_task(self._answer(request))
 
     async def _answer(self, request: Request) -> None:

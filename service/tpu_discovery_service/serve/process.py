@@ -6,6 +6,7 @@ import logging
 import os
 import signal
 import socket
+import sys
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
@@ -57,6 +58,11 @@ def _listen(settings: Settings) -> socket.socket:
         raise InvalidRequest(f"Cannot listen on {shown}: {cause}. Choose another --bind.") from None
 
 
+def _end(_: object) -> None:
+    """On a terminal, HUP means that the terminal has closed, not that the worker should be replaced."""
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
 class _Application(BaseApplication):  # type: ignore[misc]
     def __init__(self, settings: Settings, files: list[Source], listener: socket.socket) -> None:
         self.settings = settings
@@ -72,6 +78,7 @@ class _Application(BaseApplication):  # type: ignore[misc]
             "worker_class": _Worker,
             "logger_class": _Logger,
             "graceful_timeout": 10,
+            "on_reload": _end if sys.stderr.isatty() else lambda _: None,
             "control_socket_disable": True,
             # The heartbeat file needs a writable folder that no disk can stall.
             "worker_tmp_dir": "/dev/shm" if os.access("/dev/shm", os.W_OK) else None,

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -80,7 +81,7 @@ class _Rest(TpuRestTransport):
 
 def _refuse_foreign_json(response: requests.Response, **_: Any) -> None:
     """The library drops what it does not know, so it would read `[]` or `{"ok": 1}` as an empty fleet."""
-    if not response.ok or b'"projects/' in response.content:
+    if not response.ok or re.match(rb'\s*\{\s*"(nodes|queuedResources)"\s*:\s*\[', response.content):
         return
     try:
         fields = json.loads(response.content)
