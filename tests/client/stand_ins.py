@@ -1,9 +1,11 @@
 """Small servers on 127.0.0.1 that answer as the service does, or misbehave."""
 
 import contextlib
+import itertools
 import json
 import socket
 import threading
+import time
 
 ENDPOINTS = ["192.0.2.9:8470", "192.0.2.2:8470"]
 FRESH = {"Age": "2", "Cache-Status": "tpu-discovery; hit; ttl=3"}
@@ -110,6 +112,40 @@ def described(headers=FRESH, **changes):
 
 def listed(*tpus, unchecked=(), headers=FRESH):
     return reply(200, {"tpus": tpus, "unchecked": unchecked}, headers=headers)
+
+
+class Script:
+    """Keeps connections open, and gives each request the next step: bytes, or a behaviour that ends the
+    connection. The last step repeats. `seen` has each request's connection number and head."""
+
+    def __init__(self, *steps):
+        self.seen = []
+        self.times = []
+        self.ended = threading.Semaphore(0)
+        self._steps = list(steps)
+        self._numbers = itertools.count()
+
+    @property
+    def connections(self):
+        return [number for number, _ in self.seen]
+
+    def __call__(self, connection, stop):
+        number, head = next(self._numbers), None  # the stand-in has read the first request
+        with contextlib.suppress(OSError):
+            while head != "":
+                self.seen.append((number, head))
+                self.times.append(time.monotonic())
+                step = self._steps.pop(0) if len(self._steps) > 1 else self._steps[0]
+                if callable(step):
+                    step(connection, stop)
+                    break
+                connection.sendall(step)
+                head = connection.recv(65536).decode()
+        self.ended.release()
+
+
+def hang_up(connection, stop):
+    connection.shutdown(socket.SHUT_RDWR)
 
 
 def hang(connection, stop):

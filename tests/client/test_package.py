@@ -63,7 +63,7 @@ def finish(process):
 
 def test_the_public_surface_is_pinned():
     errors = {"InvalidRequest", "Denied", "NotFound", "Ambiguous", "NotReady", "Gone", "Unavailable"}
-    rest = {"Client", "Resolution", "Description", "TpuList", "DiscoveryError"}
+    rest = {"Client", "Change", "Resolution", "Description", "TpuList", "DiscoveryError"}
     assert set(tpu_discovery.__all__) == errors | rest | {"__version__"}
     assert public(tpu_discovery) == errors | rest
     assert public(tpu_discovery.Client()) == {
@@ -73,7 +73,10 @@ def test_the_public_surface_is_pinned():
         "cluster_spec",
         "describe",
         "list",
+        "watch",
+        "close",
     }
+    assert public(tpu_discovery.Change) == {"status", "lost", "resolution", "error"}
     assert public(tpu_discovery.Client().resolve("local")) == {
         *("name", "master", "endpoints", "slices", "cluster_spec", "origin", "generation", "age", "stale")
     }

@@ -2,11 +2,12 @@
 
 from ._client import Client
 from ._errors import Ambiguous, Denied, DiscoveryError, Gone, InvalidRequest, NotFound, NotReady, Unavailable
-from ._results import Description, Resolution, TpuList
+from ._results import Change, Description, Resolution, TpuList
 from ._version import __version__
 
 __all__ = [
     "Ambiguous",
+    "Change",
     "Client",
     "Denied",
     "Description",

@@ -10,6 +10,7 @@ _LABEL = r"[A-Za-z0-9_](?:[A-Za-z0-9_-]{0,61}[A-Za-z0-9_])?"
 _HOST_NAME = re.compile(rf"{_LABEL}(?:\.{_LABEL})*\.?")
 _OCTET = r"(?:25[0-5]|2[0-4][0-9]|1[0-9][0-9]|[1-9]?[0-9])"
 _IPV4 = re.compile(rf"{_OCTET}(?:\.{_OCTET}){{3}}")
+_IPV4_ENDPOINT = re.compile(rf"({_IPV4.pattern}):([1-9][0-9]{{0,3}})")
 
 
 def is_host(text: str) -> bool:
@@ -44,6 +45,8 @@ def join_endpoint(host: str, port: int) -> str:
 
 def split_endpoint(text: str) -> tuple[str, int | None]:
     """Read `host`, `host:port`, `[v6]`, `[v6]:port` or a bare IPv6 address. Raises ValueError."""
+    if usual := _IPV4_ENDPOINT.fullmatch(text):
+        return usual[1], int(usual[2])
     if is_host(text):
         return text, None
     match = re.fullmatch(r"(?:\[([^\]]*:[^\]]*)\]|([^:]*))(?::([^:]*))?", text)

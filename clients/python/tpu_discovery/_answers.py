@@ -27,6 +27,7 @@ _REFUSALS: dict[tuple[int, str], type[DiscoveryError]] = {
     (410, "gone"): Gone,
 }
 _LONGEST_DETAIL = 2000
+_AGE = re.compile(r"[0-9]{1,12}")
 
 
 def interpret(read: Callable[[Any, Reply], T], reply: Reply) -> T:
@@ -56,19 +57,19 @@ def resolution(document: Any, reply: Reply) -> Resolution:
         endpoints=endpoints,
         slices=[(_member(each, "name", str), _member(each, "worker_count", int)) for each in slices],
         generation=_member(document, "generation", str),
-        age=_age(reply),
+        age=age(reply),
         stale=_stale(reply),
     )
 
 
 def description(document: Any, reply: Reply) -> Description:
     _items(_tpu(document), "workers", dict)
-    return Description(document, age=_age(reply), stale=_stale(reply))
+    return Description(document, age=age(reply), stale=_stale(reply))
 
 
 def tpu_list(document: Any, reply: Reply) -> TpuList:
     tpus = map(_tpu, _items(document, "tpus", dict))
-    return TpuList(tpus, unchecked=_items(document, "unchecked", dict), age=_age(reply), stale=_stale(reply))
+    return TpuList(tpus, unchecked=_items(document, "unchecked", dict), age=age(reply), stale=_stale(reply))
 
 
 def _tpu(document: Any) -> Any:
@@ -111,12 +112,14 @@ def _items(document: Any, key: str, kind: type[T]) -> list[T]:
     return items
 
 
-def _age(reply: Reply) -> int:
-    match = re.match(r"[0-9]{1,12}", reply.headers.get("age", ""))
+def age(reply: Reply) -> int:
+    match = _AGE.match(reply.headers.get("age", ""))
     return int(match[0]) if match else 0
 
 
 def _stale(reply: Reply) -> bool:
+    if "ttl=-" not in reply.headers.get("cache-status", ""):
+        return False
     return re.search(r";\s*ttl=-0*[1-9]", _cache_status(reply) or "") is not None
 
 

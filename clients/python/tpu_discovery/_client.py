@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from ._cluster_spec import cluster_spec
 from ._environment import CONFIG, NAME, Environment, Unusable
-from ._errors import InvalidRequest, NotFound, Unavailable
-from ._options import Keywords, Options, check_options, check_timeout, filter_query
-from ._results import Description, Resolution, TpuList
+from ._errors import DiscoveryError, Gone, InvalidRequest, NotFound, Unavailable
+from ._options import Keywords, Options, check_options, check_timeout, check_wait, filter_query
+from ._results import Change, Description, Resolution, TpuList
 from ._targets import Target, is_literal, name_text, narrow, parse_target, resolve_literal
 
 if TYPE_CHECKING:
     import builtins
 
-    from typing_extensions import Unpack
+    from typing_extensions import Self, Unpack
 
 
 class Client:
@@ -48,6 +48,16 @@ class Client:
     def __repr__(self) -> str:
         return f"Client({self._service.url!r}, timeout={self._timeout!r}, fallback={self._fallback!r})"
 
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Close the idle connections. Calls under way go on, and a later call connects again."""
+        self._service.close()
+
     def resolve(
         self,
         name: str | Sequence[str] | None = None,
@@ -61,6 +71,7 @@ class Client:
         allow: str | Iterable[str] | None = None,
         max_age: float | None = None,
         generation: str | None = None,
+        wait: float | None = None,
     ) -> Resolution:
         """Return where a TPU's workers are, or raise a DiscoveryError.
 
@@ -73,17 +84,19 @@ class Client:
         allow       "unhealthy", "not_ready" or both: accept such a TPU if every worker has an address.
         max_age     Raise Unavailable if the service's listing is older than this many seconds.
         generation  Raise Gone if the TPU is no longer the one that had this generation.
+        wait        Seconds to wait for a TPU that is missing or not ready, or for the service; `math.inf`
+                    for no limit. The call takes at most `wait + timeout`. Gone is raised at once.
         """
         place = Keywords(zone=zone, project=project, namespace=namespace, source=source)
         terms = Keywords(network=network, port=port, allow=allow, max_age=max_age, generation=generation)
-        options = check_options({**place, **terms})
+        options, seconds = check_options({**place, **terms}), check_wait(wait)
         text = name_text(name)
         if text is None:
-            return self._resolve_own(options)
+            return self._resolve_own(options, seconds)
         if is_literal(text):
             return _literal(text, options)
         target = parse_target(text)
-        return self._ask(target, narrow(options, target))
+        return self._ask(target, narrow(options, target), seconds)
 
     def master(self, name: str | Sequence[str] | None = None, **options: Unpack[Keywords]) -> str:
         """Return `grpc://` and the first worker's endpoint. Takes what `resolve` takes."""
@@ -121,14 +134,35 @@ class Client:
     ) -> Description:
         """Return all that the service knows of a TPU, in whatever state it is. There is no fallback."""
         options = check_options(Keywords(zone=zone, project=project, namespace=namespace, source=source))
-        text = name_text(name)
-        if text is None:
-            target = _own_name()
-            return self._service.describe(target, _with_defaults(options, target))
-        if is_literal(text):
-            raise InvalidRequest(f"{text[:80]!r} is an address, which has no description. Give a TPU's name.")
-        target = parse_target(text)
-        return self._service.describe(target, narrow(options, target))
+        return self._service.describe(*_named(name, options, "has no description"))
+
+    def watch(
+        self,
+        name: str | Sequence[str] | None = None,
+        *,
+        since: Resolution | str | None = None,
+        zone: str | None = None,
+        project: str | None = None,
+        namespace: str | None = None,
+        source: str | None = None,
+        network: str | None = None,
+        port: int | None = None,
+        allow: str | Iterable[str] | None = None,
+    ) -> Iterator[Change]:
+        """Return an endless iterator of a TPU's changes, the first being how it stands now.
+
+        Loss of the TPU and outages of the service are changes. Only InvalidRequest, Ambiguous, Denied and
+        refusals that this client does not know are raised. There is no fallback.
+
+        since  A Resolution or generation that the caller relies on. If the TPU is no longer that one, the
+               first change is a loss. The other options are those of `resolve`.
+        """
+        from ._watching import Watch
+
+        place = Keywords(zone=zone, project=project, namespace=namespace, source=source)
+        terms = Keywords(network=network, port=port, allow=allow)
+        target, options = _named(name, check_options({**place, **terms}), "cannot be watched")
+        return Watch(self._service.poll(target, options), target.name, *_known(since)).changes()
 
     def list(
         self,
@@ -146,7 +180,7 @@ class Client:
         filters = {"status": status, **place, "accelerator_type": accelerator_type}
         return self._service.tpus(filter_query(filters, labels))
 
-    def _resolve_own(self, options: Options) -> Resolution:
+    def _resolve_own(self, options: Options, wait: float) -> Resolution:
         try:
             own = Environment(os.environ).own_tpu(options)
         except Unusable as why:
@@ -154,14 +188,8 @@ class Client:
         if isinstance(own, Resolution):
             return own
         variable, target = own
-        options = _with_defaults(options, target)
-        try:
-            return self._ask(target, options)
-        except NotFound:
-            # KubeRay and LeaderWorkerSet put names of their own in TPU_NAME.
-            if variable == NAME and self._fallback and (found := self._own_hosts(target, options)):
-                return found
-            raise
+        # KubeRay and LeaderWorkerSet put names of their own in TPU_NAME.
+        return self._ask(target, _with_defaults(options, target), wait, may_be_unknown=variable == NAME)
 
     def _own_hosts(self, target: Target, options: Options) -> Resolution | None:
         try:
@@ -171,22 +199,48 @@ class Client:
         self._warn(f"Using {variable} for {target.name!r}, a {NAME} that the service does not know.")
         return found
 
-    def _ask(self, target: Target, options: Options) -> Resolution:
-        try:
-            return self._service.resolve(target, options)
-        except Unavailable as failure:
-            if not self._fallback:
-                raise
-            return self._fall_back(target, options, failure)
+    def _ask(
+        self, target: Target, options: Options, wait: float, *, may_be_unknown: bool = False
+    ) -> Resolution:
+        """The environment gets one chance, after the first attempt: it never overrules what the API said."""
+        outcomes = self._attempts(target, options, wait)
+        outcome = next(outcomes)
+        if self._fallback and isinstance(outcome, Unavailable):
+            outcome = self._fall_back(target, options, outcome)
+        elif self._fallback and may_be_unknown and isinstance(outcome, NotFound):
+            outcome = self._own_hosts(target, options) or outcome
+        while not isinstance(outcome, Resolution):
+            if isinstance(outcome, Gone) or not wait:
+                raise outcome
+            self._waiting(outcome)
+            if (later := next(outcomes, None)) is None:
+                raise outcome
+            outcome = later
+        return outcome
 
-    def _fall_back(self, target: Target, options: Options, failure: Unavailable) -> Resolution:
+    def _attempts(
+        self, target: Target, options: Options, wait: float
+    ) -> Iterator[Resolution | DiscoveryError]:
+        if wait:
+            from ._polling import attempts
+
+            return attempts(self._service.poll(target, options), wait)
+        try:
+            return iter([self._service.resolve(target, options)])
+        except (NotFound, Unavailable) as error:
+            return iter([error])
+
+    def _fall_back(self, target: Target, options: Options, failure: Unavailable) -> Resolution | Unavailable:
         try:
             variable, found = Environment(os.environ).stand_in(target, options, hosts_only=False)
         except Unusable as why:
             detail = f"{failure} The environment cannot stand in: {why}."
-            raise Unavailable(detail, code=failure.code, problem=failure.problem) from None
+            return Unavailable(detail, code=failure.code, problem=failure.problem)
         self._warn(f"Using {variable} for {target.name!r}. {failure}")
         return found
+
+    def _waiting(self, error: DiscoveryError) -> None:
+        """Called after each attempt that a wait outlasts. The command line shows these."""
 
     def _warn(self, message: str) -> None:
         import logging  # slow to import, and needed only in an outage
@@ -201,6 +255,25 @@ def _literal(text: str, options: Options) -> Resolution:
         return resolve_literal(text, options.port, "literal")
     except ValueError as error:
         raise InvalidRequest(f"The grpc:// list is unusable ({error}). Write grpc://HOST:PORT,...") from None
+
+
+def _named(name: str | Sequence[str] | None, options: Options, objection: str) -> tuple[Target, Options]:
+    """For calls that only the service can answer."""
+    text = name_text(name)
+    if text is None:
+        target = _own_name()
+        return target, _with_defaults(options, target)
+    if is_literal(text):
+        raise InvalidRequest(f"{text[:80]!r} is an address, which {objection}. Give a TPU's name.")
+    target = parse_target(text)
+    return target, narrow(options, target)
+
+
+def _known(since: Resolution | str | None) -> tuple[str | None, float]:
+    """The generation that a watch starts from, and the least age of the listing that had it."""
+    if isinstance(since, Resolution):
+        return since.generation, since.age or 0
+    return check_options(Keywords(generation=since)).generation, 0
 
 
 def _own_name() -> Target:

@@ -28,6 +28,7 @@ class Keywords(TypedDict, total=False):
     allow: str | Iterable[str] | None
     max_age: float | None
     generation: str | None
+    wait: float | None
 
 
 class Options(NamedTuple):
@@ -48,6 +49,8 @@ class Options(NamedTuple):
 
 
 def check_options(given: Keywords) -> Options:
+    if all(value is None for value in given.values()):
+        return Options()
     if given.get("generation") == "":
         raise InvalidRequest(
             "generation is empty. Give the generation of an earlier answer, or leave it out."
@@ -78,6 +81,14 @@ def check_timeout(timeout: object) -> float:
     if isinstance(timeout, bool) or not isinstance(timeout, (int, float)) or not 0 < timeout <= 86400:
         raise InvalidRequest(f"timeout is {timeout!r:.80}. Give seconds: more than 0 and at most 86400.")
     return timeout
+
+
+def check_wait(wait: object) -> float:
+    if wait is None:
+        return 0
+    if isinstance(wait, bool) or not isinstance(wait, (int, float)) or not wait >= 0:
+        raise InvalidRequest(f"wait is {wait!r:.80}. Give seconds: 0 or more, or infinity for no limit.")
+    return min(wait, 1000 * _YEAR)  # an int may be too large to add to a float
 
 
 def _word(option: str, value: object) -> str | None:

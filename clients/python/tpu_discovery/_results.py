@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
 from ._cluster_spec import cluster_spec
+from ._errors import DiscoveryError, Unavailable
 
 Origin = Literal["service", "environment", "literal"]
 
@@ -94,6 +95,41 @@ class Resolution:
 
     def _content(self) -> tuple[object, ...]:
         return self.name, self.master, self.origin, self.generation, self._endpoints, self._slices
+
+
+class Change:
+    """How a TPU stands after a change. Immutable; made by `Client.watch`."""
+
+    __slots__ = ("_lost", "_outcome")
+
+    def __init__(self, outcome: Resolution | DiscoveryError, *, lost: bool = False) -> None:
+        self._outcome = outcome
+        self._lost = lost
+
+    @property
+    def status(self) -> str:
+        """One of ready, not_ready, unhealthy, not_found, gone, replaced and unavailable."""
+        if isinstance(self._outcome, Resolution):
+            return "ready"
+        return "unavailable" if isinstance(self._outcome, Unavailable) else self._outcome.code
+
+    @property
+    def lost(self) -> bool:
+        """Whether the TPU is gone, was replaced, or existed and no longer does. An outage is no loss."""
+        return self._lost
+
+    @property
+    def resolution(self) -> Resolution | None:
+        """Where the workers are, if the status is ready."""
+        return self._outcome if isinstance(self._outcome, Resolution) else None
+
+    @property
+    def error(self) -> DiscoveryError | None:
+        """Why there is no resolution."""
+        return None if isinstance(self._outcome, Resolution) else self._outcome
+
+    def __repr__(self) -> str:
+        return f"Change({self._outcome!r}, lost={self._lost!r})"
 
 
 class Description(dict[str, Any]):

@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from . import _answers
 from ._errors import InvalidRequest
@@ -18,6 +18,9 @@ from ._transport.failover import Replicas
 from ._transport.replies import Reply
 from ._transport.urls import Url, parse_url, quote
 from ._version import __version__
+
+if TYPE_CHECKING:
+    from ._polling import Poll
 
 DEFAULT_URL = "http://127.0.0.1:8400"
 
@@ -49,10 +52,17 @@ class Service:
     def tpus(self, query: list[tuple[str, str]]) -> TpuList:
         return self._get("/tpus", query, _answers.tpu_list)
 
+    def poll(self, target: Target, options: Options) -> Poll:
+        from ._polling import Poll  # brings in `random`, which only waiting needs
+
+        path = _with_query(f"{_path(target)}/endpoints", options.query())
+        return Poll(self._replicas, path, partial(self._interpret, _answers.resolution), self._timeout)
+
+    def close(self) -> None:
+        self._replicas.close()
+
     def _get(self, path: str, query: list[tuple[str, str]], read: Callable[[Any, Reply], T]) -> T:
-        if query:
-            path += "?" + "&".join(f"{name}={quote(value)}" for name, value in query)
-        return self._replicas.get(path, partial(self._interpret, read), self._timeout)
+        return self._replicas.get(_with_query(path, query), partial(self._interpret, read), self._timeout)
 
     def _interpret(self, read: Callable[[Any, Reply], T], reply: Reply) -> T:
         # A gateway's error may quote the request, and errors end up in logs.
@@ -64,6 +74,10 @@ class Service:
 
 def _path(target: Target) -> str:
     return "/tpus/" + ",".join(map(quote, target.names))
+
+
+def _with_query(path: str, query: list[tuple[str, str]]) -> str:
+    return f"{path}?{'&'.join(f'{name}={quote(value)}' for name, value in query)}" if query else path
 
 
 def _urls(url: str | Sequence[str] | None) -> list[Url]:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ._errors import InvalidRequest
 from ._host_lists import GRPC, parse_endpoints
-from ._names import check_names
+from ._names import check_names, is_name
 from ._options import Options
 from ._results import Origin, Resolution
 
@@ -52,6 +52,8 @@ def resolve_literal(text: str, port: int | None, origin: Origin) -> Resolution:
 
 
 def parse_target(text: str) -> Target:
+    if is_name(text):
+        return Target((text,))
     parts = [_parse_one(part.strip()) for part in text.split(",")]
     places = {(part.project, part.zone) for part in parts}
     if len(places) > 1:
@@ -63,6 +65,8 @@ def parse_target(text: str) -> Target:
 
 def narrow(options: Options, target: Target) -> Options:
     """Add a full name's project and zone to the options."""
+    if not (target.project or target.zone):
+        return options
     for field in ("project", "zone"):
         asked, named = getattr(options, field), getattr(target, field)
         if asked and named and asked != named:

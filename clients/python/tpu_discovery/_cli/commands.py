@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
+import math
+import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -10,6 +13,7 @@ from .._cluster_spec import cluster_spec
 from .._errors import InvalidRequest
 from .._host_lists import GRPC
 from .._options import STATUSES
+from .._results import Change, Resolution
 from . import flags, tables, terminal
 
 if TYPE_CHECKING:
@@ -27,10 +31,12 @@ def _command(subparsers: Subparsers, name: str, summary: str, run: _Run) -> argp
     return parser
 
 
-def _address_command(subparsers: Subparsers, name: str, summary: str, run: _Run) -> argparse.ArgumentParser:
+def _address_command(
+    subparsers: Subparsers, name: str, summary: str, run: _Run, wait: float | None = None
+) -> argparse.ArgumentParser:
     parser = _command(subparsers, name, summary, run)
     flags.add_name(parser)
-    flags.add_address_options(parser)
+    flags.add_resolve_options(parser, wait=wait)
     return parser
 
 
@@ -110,13 +116,17 @@ def _endpoints(args: argparse.Namespace) -> int:
         raise InvalidRequest("--json and --format each choose the output. Give one.")
     found = flags.resolve(args)
     if args.json:
-        members = ("name", "generation", "master", "endpoints", "slices", "origin", "age", "stale")
-        terminal.show_json({member: getattr(found, member) for member in members})
+        terminal.show_json(_members(found))
     elif args.format == "grpc":
         terminal.show([",".join(GRPC + endpoint for endpoint in found.endpoints)])
     else:
         terminal.show(found.endpoints)
     return 0
+
+
+def _members(found: Resolution) -> dict[str, object]:
+    members = ("name", "generation", "master", "endpoints", "slices", "origin", "age", "stale")
+    return {member: getattr(found, member) for member in members}
 
 
 def _add_cluster_spec(subparsers: Subparsers) -> None:
@@ -136,10 +146,73 @@ def _cluster_spec(args: argparse.Namespace) -> int:
     return 0
 
 
+def _add_wait(subparsers: Subparsers) -> None:
+    _address_command(subparsers, "wait", "wait until a TPU is ready, and print its master", _wait, math.inf)
+
+
+def _wait(args: argparse.Namespace) -> int:
+    from .progress import Progress  # brings in threads, which other commands can do without
+
+    with contextlib.closing(Progress()) as progress:
+        found = flags.ask(args, progress.report)
+    flags.warn_if_stale(found)
+    if args.json:
+        terminal.show_json(_members(found))
+    else:
+        terminal.show([found.master])
+    return 0
+
+
+def _add_watch(subparsers: Subparsers) -> None:
+    parser = _command(subparsers, "watch", "print a line for each change to a TPU, until stopped", _watch)
+    flags.add_name(parser)
+    flags.add_address_options(parser).add_argument(
+        "--since", metavar="GENERATION", help="report a loss if the TPU no longer has this generation"
+    )
+
+
+def _watch(args: argparse.Namespace) -> int:
+    changes = flags.client(args).watch(
+        flags.names(args),
+        since=args.since,
+        **flags.place(args),
+        network=args.network,
+        port=args.port,
+        allow=args.allow,
+    )
+    for change in changes:
+        now = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
+        terminal.show([_change_json(now, change) if args.json else _change_line(now, change)])
+    return 0
+
+
+def _change_line(now: str, change: Change) -> str:
+    found = change.resolution
+    account = f"{found.master} generation {found.generation}" if found else change.error
+    return f"{now} {change.status} {account}"
+
+
+def _change_json(now: str, change: Change) -> str:
+    import json
+
+    found, error = change.resolution, change.error
+    return json.dumps(
+        {
+            "time": now,
+            "status": change.status,
+            "lost": change.lost,
+            "resolution": found and _members(found),
+            "error": error and {**error.problem, "code": error.code, "detail": str(error)},
+        }
+    )
+
+
 BUILT_IN: dict[str, Callable[[Subparsers], None]] = {
     "list": _add_list,
     "describe": _add_describe,
     "master": _add_master,
     "endpoints": _add_endpoints,
     "cluster-spec": _add_cluster_spec,
+    "wait": _add_wait,
+    "watch": _add_watch,
 }

@@ -3,14 +3,24 @@
 from __future__ import annotations
 
 import argparse
+from collections.abc import Callable
 
 from .._client import Client
+from .._errors import DiscoveryError
 from .._options import NETWORKS
 from .._results import Description, Resolution, TpuList
 from . import terminal
 
+_Report = Callable[[DiscoveryError], None]
+
 
 class _CommandClient(Client):
+    report: _Report | None = None
+
+    def _waiting(self, error: DiscoveryError) -> None:
+        if self.report:
+            self.report(error)
+
     def _warn(self, message: str) -> None:
         terminal.warn(message)
 
@@ -43,20 +53,35 @@ def add_place(group: argparse._ArgumentGroup) -> None:
         group.add_argument(f"--{place}", help=f"only in this {place}")
 
 
-def add_address_options(parser: argparse.ArgumentParser) -> None:
+def add_address_options(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
     group = parser.add_argument_group("addresses")
     group.add_argument("--network", choices=NETWORKS, help="which addresses (default: internal)")
     group.add_argument("--port", type=int, help="a port for every endpoint, in place of the TPU's own")
     group.add_argument(
         "--allow", action="append", metavar="STATUS", help="accept a TPU that is unhealthy or not_ready"
     )
+    return group
+
+
+def add_resolve_options(parser: argparse.ArgumentParser, *, wait: float | None) -> None:
+    limit = "no limit" if wait else "do not wait"
+    parser.add_argument(
+        "--wait",
+        type=float,
+        default=wait,
+        metavar="SECONDS",
+        help=f"wait this long for it (default: {limit})",
+    )
+    group = add_address_options(parser)
     group.add_argument("--max-age", type=float, metavar="SECONDS", help="fail if the listing is older")
     group.add_argument("--generation", help="fail if the TPU is no longer the one that had this generation")
 
 
-def client(args: argparse.Namespace) -> Client:
+def client(args: argparse.Namespace, report: _Report | None = None) -> Client:
     fallback = not args.no_fallback
-    return _CommandClient(args.url, timeout=args.timeout, fallback=fallback, use_proxy=args.use_proxy)
+    made = _CommandClient(args.url, timeout=args.timeout, fallback=fallback, use_proxy=args.use_proxy)
+    made.report = report
+    return made
 
 
 def names(args: argparse.Namespace) -> list[str] | None:
@@ -69,7 +94,13 @@ def place(args: argparse.Namespace) -> dict[str, str | None]:
 
 
 def resolve(args: argparse.Namespace) -> Resolution:
-    found = client(args).resolve(
+    found = ask(args)
+    warn_if_stale(found)
+    return found
+
+
+def ask(args: argparse.Namespace, report: _Report | None = None) -> Resolution:
+    return client(args, report).resolve(
         names(args),
         **place(args),
         network=args.network,
@@ -77,9 +108,8 @@ def resolve(args: argparse.Namespace) -> Resolution:
         allow=args.allow,
         max_age=args.max_age,
         generation=args.generation,
+        wait=args.wait,
     )
-    warn_if_stale(found)
-    return found
 
 
 def warn_if_stale(answer: Resolution | Description | TpuList) -> None:

@@ -39,6 +39,14 @@ def tell(message: str) -> None:
         _discard(sys.stderr)
 
 
+def redraw(line: str) -> None:
+    """Replace the last line of standard error, which must be a terminal. It is cut so as not to wrap."""
+    with contextlib.suppress(OSError):
+        width = os.get_terminal_size(sys.stderr.fileno()).columns or 80
+        sys.stderr.write(f"\r{printable(line)[: width - 1]}\x1b[K")
+        sys.stderr.flush()
+
+
 def discard_output() -> None:
     _discard(sys.stdout)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import selectors
 import time
 from collections.abc import Callable, Sequence
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 from .._errors import DiscoveryError, Unavailable
 from .dialer import Dialer, Exchange
@@ -15,6 +15,13 @@ T = TypeVar("T")
 
 # Unlike select, poll takes any descriptor; unlike epoll, it needs no descriptor of its own.
 _Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
+
+
+class Hold(NamedTuple):
+    """Asks a replica to keep the request for up to `seconds`, while its answer has this ETag."""
+
+    etag: str
+    seconds: float
 
 
 class Replicas:
@@ -28,8 +35,11 @@ class Replicas:
         self._dialers = tuple(dialers)
         self._first = 0  # only a hint, so threads may race for it and `fork` finds no lock held
 
-    def get(self, path: str, interpret: Callable[[Reply], T], timeout: float) -> T:
-        """Return or raise what `interpret` makes of the first reply for which it does not raise NoAnswer."""
+    def get(self, path: str, interpret: Callable[[Reply], T], timeout: float, hold: Hold | None = None) -> T:
+        """Return or raise what `interpret` makes of the first reply for which it does not raise NoAnswer.
+
+        Only the first replica is asked to hold, and the time for which it does so is added to `timeout`.
+        """
         deadline = time.monotonic() + timeout
         first = self._first
         order = self._dialers[first:] + self._dialers[:first]
@@ -37,14 +47,26 @@ class Replicas:
         try:
             for asked, dialer in enumerate(order):
                 now = time.monotonic()
-                turn_ends = now + (deadline - now) / (len(order) - asked)
-                if call.send(dialer, path, turn_ends) or dialer is order[-1]:
-                    call.listen(turn_ends, None if dialer is order[-1] else dialer)
+                share = (deadline - now) / (len(order) - asked)
+                held = hold.seconds if hold else 0
+                if call.send(dialer, _request(dialer, path, hold), now + share) or dialer is order[-1]:
+                    call.listen(now + share + held, None if dialer is order[-1] else dialer, share)
                 if call.answers:
                     return call.answers[0]
+                deadline += min(held, time.monotonic() - now)
+                hold = None
         finally:
             call.close()
         raise _outage(call.failures, timeout)
+
+    def pass_over(self) -> None:
+        """Start the next call with another replica, and let a balancer in front of this one choose again."""
+        self._dialers[self._first].close()
+        self._first = (self._first + 1) % len(self._dialers)
+
+    def close(self) -> None:
+        for dialer in self._dialers:
+            dialer.close()
 
     def _prefer(self, dialer: Dialer) -> None:
         self._first = self._dialers.index(dialer)
@@ -59,24 +81,22 @@ class _Call(Generic[T]):
         self._interpret = interpret
         self._on_answer = on_answer
         self._open: dict[Dialer, Exchange] = {}
-        self._selector: selectors.BaseSelector = _Selector()
 
-    def send(self, dialer: Dialer, path: str, deadline: float) -> bool:
+    def send(self, dialer: Dialer, request: bytes, deadline: float, *, reuse: bool = True) -> bool:
         try:
-            self._open[dialer] = dialer.send(path, deadline)
+            self._open[dialer] = dialer.send(request, deadline, reuse=reuse)
         except NoAnswer as failure:
             self.failures[dialer] = failure
             return False
         self.failures[dialer] = None
-        self._selector.register(self._open[dialer], selectors.EVENT_READ, dialer)
         return True
 
-    def listen(self, deadline: float, turn: Dialer | None) -> None:
+    def listen(self, deadline: float, turn: Dialer | None, to_connect: float) -> None:
         """Read from all until one answers, the time is up, or the one whose turn it is fails."""
         while turn in self._open if turn else self._open:
             left = deadline - time.monotonic()
-            for key, _ in self._selector.select(max(left, 0)):
-                self._advance(key.data)
+            for dialer in self._readable(max(left, 0)):
+                self._advance(dialer, min(deadline, time.monotonic() + to_connect))
                 if self.answers:
                     return
             if left <= 0:
@@ -85,23 +105,42 @@ class _Call(Generic[T]):
     def close(self) -> None:
         for exchange in self._open.values():
             exchange.close()
-        self._selector.close()
 
-    def _advance(self, dialer: Dialer) -> None:
+    def _readable(self, seconds: float) -> list[Dialer]:
+        with _Selector() as selector:
+            for dialer, exchange in self._open.items():
+                selector.register(exchange.fileno(), selectors.EVENT_READ, dialer)
+            return [key.data for key, _ in selector.select(seconds)]
+
+    def _advance(self, dialer: Dialer, connect_by: float) -> None:
+        exchange = self._open[dialer]
         try:
-            reply = self._open[dialer].advance()
+            reply = exchange.advance()
             if reply is None:
                 return
             self.answers.append(self._interpret(reply))
         except NoAnswer as failure:
             self.failures[dialer] = failure
-            self._selector.unregister(self._open[dialer])
             self._open.pop(dialer).close()
+            if exchange.may_repeat:
+                self.send(dialer, exchange.request, connect_by, reuse=False)
             return
         except DiscoveryError:  # a refusal is an answer too
-            self._on_answer(dialer)
+            self._accept(dialer)
             raise
+        self._accept(dialer)
+
+    def _accept(self, dialer: Dialer) -> None:
+        """Only a connection that answered is kept: behind a balancer, a new one may find a better replica."""
+        dialer.keep(self._open.pop(dialer))
         self._on_answer(dialer)
+
+
+def _request(dialer: Dialer, path: str, hold: Hold | None) -> bytes:
+    if hold is None:
+        return dialer.request(path)
+    wait = f"{'&' if '?' in path else '?'}wait={hold.seconds:.3f}"
+    return dialer.request(path + wait, f"If-None-Match: {hold.etag}\r\n")
 
 
 def _outage(failures: dict[Dialer, NoAnswer | None], timeout: float) -> Unavailable:

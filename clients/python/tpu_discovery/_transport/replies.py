@@ -12,6 +12,7 @@ MAX_HEAD = 64 * 1024
 MAX_REPLY = 64 * 1024 * 1024  # a list of 10,000 TPUs is about a tenth of this
 
 _STATUS_LINE = re.compile(r"HTTP/1\.[01] ([1-5][0-9][0-9])(?: .*)?")
+_LENGTH = re.compile(r"[0-9]{1,18}")
 
 
 class Reply(NamedTuple):
@@ -32,16 +33,22 @@ class ReplyParser:
     """Each step is a generator that yields when it needs more bytes."""
 
     def __init__(self, *, head_only: bool = False) -> None:
+        self.received = 0
         self._buffer = bytearray()
-        self._received = 0
+        self._persistent = False
         self._ended = False
         self._head_only = head_only
         self._steps = self._reply()
 
+    @property
+    def reusable(self) -> bool:
+        """Once the reply is whole: whether its connection can carry another request."""
+        return self._persistent and not self._ended and not self._buffer
+
     def feed(self, data: bytes) -> Reply | None:
         """Take the next bytes, or none at the end of the stream. Return the reply once it is whole."""
-        self._received += len(data)
-        _check_size(self._received)
+        self.received += len(data)
+        _check_size(self.received)
         self._buffer += data
         self._ended = not data
         try:
@@ -50,13 +57,16 @@ class ReplyParser:
             reply: Reply = finished.value
             return reply
         if self._ended:
-            raise NoAnswer("cut its reply short" if self._received else "closed the connection")
+            raise NoAnswer("cut its reply short" if self.received else "closed the connection")
         return None
 
     def _reply(self) -> Generator[None, None, Reply]:
         status = 100
         while status < 200:
-            status, headers = _parse_head((yield from self._through(b"\r\n\r\n")))
+            head = yield from self._through(b"\r\n\r\n")
+            status, headers = _parse_head(head)
+        closing = "close" in headers.get("connection", "").lower()
+        self._persistent = head.startswith(b"HTTP/1.1") and not closing
         if self._head_only or status in (204, 304):
             return Reply(status, headers, b"")
         return Reply(status, headers, (yield from self._body(headers)))
@@ -67,7 +77,7 @@ class ReplyParser:
                 raise _not_http()
             return (yield from self._chunks())
         if "content-length" in headers:
-            if not re.fullmatch(r"[0-9]{1,18}", headers["content-length"]):
+            if not _LENGTH.fullmatch(headers["content-length"]):
                 raise _not_http()
             return (yield from self._exactly(int(headers["content-length"])))
         while not self._ended:

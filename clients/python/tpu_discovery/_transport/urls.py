@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 from .._addresses import join_endpoint, split_endpoint
 
+_RESERVED = re.compile(r"[^A-Za-z0-9_.~-]")
+
 
 class Url(NamedTuple):
     tls: bool
@@ -40,4 +42,4 @@ def parse_url(text: str) -> Url:
 
 
 def quote(text: str) -> str:
-    return re.sub(r"[^A-Za-z0-9_.~-]", lambda sign: "".join(f"%{b:02X}" for b in sign[0].encode()), text)
+    return _RESERVED.sub(lambda sign: "".join(f"%{b:02X}" for b in sign[0].encode()), text)
