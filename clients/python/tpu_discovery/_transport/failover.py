@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import selectors
 import time
 from collections.abc import Callable, Sequence
 from typing import Generic, NamedTuple, TypeVar
@@ -10,11 +9,9 @@ from typing import Generic, NamedTuple, TypeVar
 from .._errors import DiscoveryError, Unavailable
 from .dialer import Dialer, Exchange
 from .replies import NoAnswer, Reply
+from .sockets import readable
 
 T = TypeVar("T")
-
-# Unlike select, poll takes any descriptor; unlike epoll, it needs no descriptor of its own.
-_Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
 
 
 class Hold(NamedTuple):
@@ -107,10 +104,8 @@ class _Call(Generic[T]):
             exchange.close()
 
     def _readable(self, seconds: float) -> list[Dialer]:
-        with _Selector() as selector:
-            for dialer, exchange in self._open.items():
-                selector.register(exchange.fileno(), selectors.EVENT_READ, dialer)
-            return [key.data for key, _ in selector.select(seconds)]
+        dialers = {exchange.fileno(): dialer for dialer, exchange in self._open.items()}
+        return [dialers[descriptor] for descriptor in readable(dialers, seconds)]
 
     def _advance(self, dialer: Dialer, connect_by: float) -> None:
         exchange = self._open[dialer]

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import select
 import socket
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 _Address = tuple[Any, ...]
@@ -15,6 +16,16 @@ def time_left(deadline: float) -> float:
     if left <= 0:
         raise TimeoutError("timed out")
     return left
+
+
+def readable(descriptors: Iterable[int], seconds: float) -> list[int]:
+    """Unlike select, poll takes any descriptor; unlike epoll, it needs no descriptor of its own."""
+    if not hasattr(select, "poll"):
+        return select.select(list(descriptors), [], [], seconds)[0]
+    poll = select.poll()
+    for descriptor in descriptors:
+        poll.register(descriptor, select.POLLIN)
+    return [descriptor for descriptor, _ in poll.poll(seconds * 1000)]
 
 
 def connect(host: str, port: int, deadline: float) -> socket.socket:
