@@ -8,7 +8,7 @@ PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
 LOCK := .tools/uv/bin/uv pip compile --quiet --universal --generate-hashes --custom-compile-command "make lock"
 
 .DEFAULT_GOAL := help
-.PHONY: help demo test lint test-interop lock
+.PHONY: help demo test lint test-interop bench lock
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-13s %s\n", $$1, $$2 }' Makefile
@@ -29,6 +29,11 @@ lint: $(VENV)/.dev ## Check style, types and the direction of imports
 test-interop: $(VENV)/.dev ## Test installs and other programs; needs git and micromamba
 	$(BIN)/python scripts/tools.py interop
 	$(BIN)/pytest -n 2 --dist loadfile --timeout 900 tests/interop $(ARGS)
+
+bench: $(VENV)/.dev ## Measure beside Consul and nginx; needs Linux, two cores and micromamba
+	$(BIN)/python scripts/tools.py bench
+	@$(BIN)/python -m compileall -q service clients/python/tpu_discovery
+	$(BIN)/python -m benchmarks $(ARGS)
 
 lock: | $(BIN)/pip ## Bring requirements*.txt in line with pyproject.toml; UPGRADE=1 takes newer releases
 	$(BIN)/python scripts/tools.py lock

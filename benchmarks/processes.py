@@ -12,7 +12,7 @@ from pathlib import Path
 
 from tests.running import COMMAND, eventually, fetch
 
-SERVER_CORE, LOAD_CORE = sorted(os.sched_getaffinity(0))[:2]
+SERVER_CORE, LOAD_CORE = 0, 1
 
 NO_GOOGLE = {"NO_GCE_CHECK": "True", "GCE_METADATA_HOST": "127.0.0.1:9", "GCE_METADATA_IP": "127.0.0.1:9"}
 
@@ -30,6 +30,19 @@ class Running:
     def family(self) -> list[int]:
         tasks = Path(f"/proc/{self.pid}/task").glob("*/children")
         return [self.pid, *(int(child) for task in tasks for child in task.read_text().split())]
+
+    def await_rest(self) -> None:
+        """Return once the process has spent half a second nearly idle."""
+
+        def ticks() -> int:
+            return sum(map(int, Path(f"/proc/{self.pid}/stat").read_text().rpartition(")")[2].split()[11:13]))
+
+        def resting() -> bool:
+            before = ticks()
+            time.sleep(0.5)
+            return ticks() - before <= 2
+
+        eventually(resting, timeout=120)
 
     def peak_megabytes(self) -> float:
         """The sum of each process's peak resident size. Pages that they share count twice."""

@@ -9,11 +9,12 @@ from tests.running import fetch
 
 from . import fleets
 from .processes import service
+from .rounds import Figures
 
 _IMPORT = "import time; began = time.perf_counter(); import tpu_discovery; print(time.perf_counter() - began)"
 
 
-def measure() -> dict[str, float]:
+def measure() -> Figures:
     imports = [float(subprocess.check_output([sys.executable, "-c", _IMPORT])) for _ in range(15)]
     return {
         "client import, ms": 1000 * statistics.median(imports),
@@ -35,8 +36,3 @@ def _memory() -> float:
         assert {fetch(replica.url, path).status for path in ["/tpus", *paths]} == {200}
         time.sleep(5)
         return replica.peak_megabytes()
-
-
-if __name__ == "__main__":
-    for name, value in measure().items():
-        print(f"{name}: {value:.1f}")

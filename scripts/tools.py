@@ -44,6 +44,11 @@ GROUPS = {
         "docker-compose": (conda, "docker-compose=5"),
         "python3.9": (python, "3.9"),
     },
+    "bench": {
+        "consul": (conda, "consul=1.7"),
+        "nginx": (conda, "nginx"),
+        "wrk": (conda, "wrk"),
+    },
     "lock": {
         "uv": (pip, "uv==0.13.15"),
     },
