@@ -43,6 +43,11 @@ def join_endpoint(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
+def host_of(endpoint: str) -> str:
+    """The host of what `join_endpoint` returned."""
+    return endpoint.rpartition(":")[0].strip("[]")
+
+
 def split_endpoint(text: str) -> tuple[str, int | None]:
     """Read `host`, `host:port`, `[v6]`, `[v6]:port` or a bare IPv6 address. Raises ValueError."""
     if usual := _IPV4_ENDPOINT.fullmatch(text):

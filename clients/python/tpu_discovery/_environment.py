@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 
 from ._addresses import DEFAULT_PORT, join_endpoint
+from ._frameworks import HOSTNAMES, SLICE_COUNT
 from ._host_lists import GRPC, canonical_host, parse_endpoints, parse_hosts
 from ._options import Options
 from ._results import Resolution
@@ -19,8 +20,6 @@ ENDPOINTS = "KUBE_GOOGLE_CLOUD_TPU_ENDPOINTS"
 NAME = "TPU_NAME"
 CONFIG = "TPU_CONFIG"
 PROCESSES = "TPU_PROCESS_ADDRESSES"
-HOSTNAMES = "TPU_WORKER_HOSTNAMES"
-SLICE_COUNT = "MEGASCALE_NUM_SLICES"
 
 _Reader = Callable[[], list[str]]
 

@@ -32,6 +32,11 @@ def parse_hosts(text: str, *, with_ports: bool = False) -> list[str]:
     return hosts
 
 
+def process_hosts(text: str) -> list[str]:
+    """Read the distinct hosts, in order, of a list that has a `host:port` entry for each process."""
+    return list(dict.fromkeys(canonical_host(_host(entry, with_ports=True)) for entry in _entries(text)))
+
+
 def canonical_host(host: str) -> str:
     if ":" not in host:
         return host.lower().rstrip(".")

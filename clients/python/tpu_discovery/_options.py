@@ -61,7 +61,7 @@ def check_options(given: Keywords) -> Options:
         namespace=_word("namespace", given.get("namespace")),
         source=_word("source", given.get("source")),
         network=_choice("network", given.get("network"), NETWORKS),
-        port=_port(given.get("port")),
+        port=check_port("port", given.get("port")),
         allow=_allow(given.get("allow")),
         max_age=_max_age(given.get("max_age")),
         generation=_word("generation", given.get("generation")),
@@ -91,6 +91,14 @@ def check_wait(wait: object) -> float:
     return min(wait, 1000 * _YEAR)  # an int may be too large to add to a float
 
 
+def check_port(option: str, port: object) -> int | None:
+    if port is None:
+        return None
+    if isinstance(port, bool) or not isinstance(port, int) or not 1 <= port <= 65535:
+        raise InvalidRequest(f"{option} is {port!r:.80}. Give a whole number from 1 to 65535.")
+    return port
+
+
 def _word(option: str, value: object) -> str | None:
     text = _text(option, value)
     # A project of an organisation may be written domain:id.
@@ -118,14 +126,6 @@ def _choice(option: str, value: str | None, choices: tuple[str, ...]) -> str | N
     if value is not None and value not in choices:
         raise InvalidRequest(f"{option} is {value!r:.80}. Use {' or '.join(choices)}.")
     return value
-
-
-def _port(port: object) -> int | None:
-    if port is None:
-        return None
-    if isinstance(port, bool) or not isinstance(port, int) or not 1 <= port <= 65535:
-        raise InvalidRequest(f"port is {port!r:.80}. Give a whole number from 1 to 65535.")
-    return port
 
 
 def _allow(allow: str | Iterable[str] | None) -> str | None:
