@@ -1,5 +1,6 @@
 """The OpenAPI document, held against the running service."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -21,7 +22,8 @@ def test_the_document_has_every_parameter(rig):
         shared = document["components"]["parameters"]
         parameters = [shared[each["$ref"].rpartition("/")[2]] if "$ref" in each else each for each in listed]
         if names := {each["name"] for each in parameters if each["in"] == "query"}:
-            detail = rig.get(path.replace("{name}", "train") + "?unknown=1").json["detail"]
+            refusal = rig.get(re.sub("{.*?}", "train", path) + "?unknown=1").json
+            detail = refusal.get("detail") or refusal["error"]["message"]
             assert set(detail.partition("It takes ")[2].rstrip(".").split(", ")) == names
 
 

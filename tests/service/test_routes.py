@@ -272,6 +272,15 @@ def test_a_miss_is_answered_although_upstream_hangs(emulator, cloud, start):
     assert rig.get("/tpus/train/master").code == "not_found"
 
 
+def test_a_miss_in_a_hurry_is_answered_before_its_early_refresh(emulator, cloud, start):
+    timing = Timing(refresh=3600, deadline=100, max_stale=7200)
+    rig = start(cloud_source(emulator.grpc_url), polling=True, timing=timing)
+    cloud.create(TRAIN)
+    cloud.delay(0.5)
+    assert rig.get("/tpus/train/master", headers={"Prefer": "wait=0"}).code == "not_found"
+    assert eventually(lambda: rig.get("/tpus").json["tpus"])
+
+
 def test_scopes_show_age_count_and_error(cloud, fleet):
     cloud.fail(429)
     fleet.now += 7

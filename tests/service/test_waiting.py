@@ -121,6 +121,18 @@ def test_waiters_hold_no_thread_share_a_rendering_and_wake_for_their_own_tpu_alo
     assert metric(rig.url, "tpu_discovery_waiters") == 100
 
 
+def test_waiters_for_unknown_names_sleep_through_other_creations(cloud, rig, park):
+    rig.refresh()
+    for index in range(20):
+        park(rig, f"/tpus/train-{index}/master?wait=300")
+    (reply,) = park(rig, f"{MASTER}?wait=300")
+    renders = metric(rig.url, "tpu_discovery_cache_misses_total")
+    cloud.create(TRAIN)
+    rig.refresh()
+    assert reply().status == 200
+    assert metric(rig.url, "tpu_discovery_cache_misses_total") == renders + 2  # the 200, and this scrape
+
+
 def test_a_waiter_is_freed_when_its_client_leaves(rig):
     with socket.create_connection(rig.address) as connection:
         connection.sendall(b"GET /tpus/train/master?wait=300 HTTP/1.1\r\n\r\n")

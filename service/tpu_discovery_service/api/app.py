@@ -7,7 +7,7 @@ from flask.json.provider import DefaultJSONProvider
 from prometheus_client import CollectorRegistry
 
 from ..cache.refresher import Refresher
-from . import operations, tpus
+from . import google_v1, operations, tpus, workers
 from .basis import note
 from .fleet_metrics import FleetMetrics
 from .problems import RETRY_AFTER, handle_errors
@@ -26,7 +26,8 @@ def create_app(refresher: Refresher, registry: CollectorRegistry) -> Flask:
     app.config[RETRY_AFTER] = str(math.ceil(refresher.store.snapshot.timing.refresh))
     app.before_request(_note_route)
     handle_errors(app)
-    app.register_blueprint(tpus.blueprint(refresher))
+    for routes in (tpus, workers, google_v1):
+        app.register_blueprint(routes.blueprint(refresher))
     app.register_blueprint(operations.blueprint(refresher, registry))
     registry.register(FleetMetrics(refresher.store))
     return app
@@ -34,4 +35,4 @@ def create_app(refresher: Refresher, registry: CollectorRegistry) -> Flask:
 
 def _note_route() -> None:
     if request.url_rule:
-        note().route = request.url_rule.rule.replace("<name>", "{name}")
+        note().route = request.url_rule.rule.replace("<", "{").replace(">", "}")

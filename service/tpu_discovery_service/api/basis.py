@@ -22,12 +22,12 @@ def note() -> Note:
     return found
 
 
-def ask(refresher: Refresher, question: Question[T]) -> T:
-    """Return the outcome, or raise Refused. The view must render from that and the request's URL alone."""
+def ask(refresher: Refresher, question: Question[T], *, keep: bool = True) -> T:
+    """Return the outcome, or raise Refused. To `keep`, a view must render from that and the URL alone."""
     snapshot, now = refresher.store.snapshot, refresher.store.clock()
     finding = question(snapshot, now)
     basis = _Basis(refresher, question, finding, snapshot, now)
-    note().basis, note().standing = basis, basis.latest
+    note().basis, note().standing = basis if keep else None, basis.latest
     if isinstance(finding.outcome, Refusal):
         note().passing = finding.outcome.code in _PASSING
         raise Refused(finding.outcome, finding.rests_on)
@@ -37,7 +37,17 @@ def ask(refresher: Refresher, question: Question[T]) -> T:
 class _Basis:
     """Puts the question again once a snapshot is new or time is up. It keeps no TPU alive."""
 
-    __slots__ = ("_key", "_missed_in", "_question", "_refresher", "_same", "_serial", "latest")
+    __slots__ = (
+        "_exact",
+        "_hints",
+        "_key",
+        "_missed_in",
+        "_question",
+        "_refresher",
+        "_same",
+        "_serial",
+        "latest",
+    )
 
     def __init__(
         self,
@@ -49,14 +59,18 @@ class _Basis:
     ) -> None:
         self._refresher = refresher
         self._question = question
-        self._key = finding.key
+        self._key, self._hints = finding.key, finding.hints
         self._adopt(finding, snapshot, now)
 
     def standing(self, now: float) -> Standing | None:
         snapshot = self._refresher.store.snapshot
         if snapshot.serial != self._serial or now >= self.latest.until:
             self._adopt(self._question(snapshot, now), snapshot, now)
-        return self.latest if self._same else None
+        return self.latest if self._exact else None
+
+    def outdated(self, now: float) -> bool:
+        self.standing(now)
+        return not self._same
 
     def missing(self, now: float) -> bool:
         self.standing(now)
@@ -68,6 +82,7 @@ class _Basis:
     def _adopt(self, finding: Finding[object], snapshot: Snapshot, now: float) -> None:
         states = finding.rests_on
         self._same = finding.key == self._key
+        self._exact = self._same and finding.hints == self._hints
         self._serial = snapshot.serial
         self._missed_in = finding.missed_in
         self.latest = Standing(

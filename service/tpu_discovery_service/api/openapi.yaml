@@ -159,6 +159,120 @@ paths:
                 additionalProperties: {$ref: "#/components/schemas/Endpoints"}
         <<: *address-errors
 
+  /tpus/{name}/env:
+    parameters: *address-parameters
+    get:
+      operationId: env
+      summary: The variables that one worker hands its framework
+      parameters:
+        - name: framework
+          in: query
+          required: true
+          schema: {type: string, enum: [jax, torch, tensorflow]}
+        - name: rank
+          in: query
+          description: The worker's rank. Needed unless there is only one worker.
+          schema: {type: integer, minimum: 0}
+        - name: format
+          in: query
+          description: "`shell` is `export` lines for `eval`."
+          schema: {type: string, enum: [json, shell], default: json}
+        - name: coordinator_port
+          in: query
+          description: The port on which rank 0 coordinates JAX or torchrun.
+          schema: &port {type: integer, minimum: 1, maximum: 65535}
+        - name: megascale_port
+          in: query
+          description: The port on which several slices coordinate.
+          schema: *port
+      responses:
+        "200":
+          description: The variables.
+          headers: *headers
+          content:
+            application/json:
+              schema: {type: object, additionalProperties: {type: string}}
+            text/plain:
+              schema: {type: string}
+        <<: *address-errors
+
+  /whoami:
+    get:
+      operationId: whoami
+      summary: The worker that has an address
+      parameters:
+        - name: ip
+          in: query
+          description: Addresses of one machine. The default is the caller's.
+          schema: {type: array, maxItems: 16, items: {type: string}}
+          example: [192.0.2.5]
+        - $ref: "#/components/parameters/project"
+        - $ref: "#/components/parameters/zone"
+        - $ref: "#/components/parameters/namespace"
+        - $ref: "#/components/parameters/source"
+      responses:
+        "200":
+          description: The worker, from a fresh listing.
+          headers: *headers
+          content:
+            application/json:
+              schema:
+                type: object
+                required: [name, zone, project, slice, worker, rank]
+                properties:
+                  name: {type: string}
+                  zone: {type: [string, "null"]}
+                  project: {type: [string, "null"]}
+                  slice: {type: integer, minimum: 0}
+                  worker: {type: integer, minimum: 0}
+                  rank: {type: integer, minimum: 0}
+        "400": {$ref: "#/components/responses/InvalidRequest"}
+        "404": {$ref: "#/components/responses/NotFound"}
+        "409": {$ref: "#/components/responses/Conflict"}
+        "503": {$ref: "#/components/responses/Unavailable"}
+
+  /discovery/tpu/v1: &document
+    get:
+      summary: The discovery document that an unmodified TensorFlow reads
+      responses:
+        "200":
+          description: A Google API discovery document.
+          content:
+            application/json:
+              schema: {type: object, required: [rootUrl]}
+        "400": {$ref: "#/components/responses/GoogleError"}
+  /discovery/tpu/v1alpha1: *document
+  /discovery/tpu/v2:
+    <<: *document
+    description: It has no methods, and lets a service see that it was pointed at itself.
+
+  /v1/projects/{project}/locations/{zone}/nodes/{name}: &node
+    get:
+      summary: A TPU as Cloud TPU API v1 gives it, in any state
+      parameters:
+        - {name: project, in: path, required: true, schema: {type: string}, example: demo-project}
+        - {name: zone, in: path, required: true, schema: {type: string}, example: us-central2-b}
+        - $ref: "#/components/parameters/name"
+        - {name: alt, in: query, schema: {type: string, enum: [json]}}
+      responses:
+        "200":
+          description: The node. It has endpoints only if all are known.
+          headers: *headers
+          content:
+            application/json:
+              schema: {type: object, required: [name, state]}
+        "400": {$ref: "#/components/responses/GoogleError"}
+        "404":
+          description: No such TPU, in Google's shape; or, if a part of the path has a slash, no such route.
+          content:
+            application/json:
+              schema: {type: object, required: [error]}
+            application/problem+json:
+              schema: {$ref: "#/components/schemas/Problem"}
+        "409": {$ref: "#/components/responses/GoogleError"}
+        "503": {$ref: "#/components/responses/GoogleError"}
+  /v1alpha1/projects/{project}/locations/{zone}/nodes/{name}: *node
+
   /scopes:
     get:
       operationId: scopes
@@ -335,6 +449,15 @@ components:
     Gone:
       description: "`gone`: the TPU was preempted or is being deleted."
       content: *problem
+    GoogleError:
+      description: An error in the shape of Google's APIs.
+      content:
+        application/json:
+          schema:
+            type: object
+            required: [error]
+            properties:
+              error: {type: object, required: [code, message, status]}
     TooManyWaiters:
       description: "`too_many_requests`: as many requests are waiting as `--max-waiters` allows."
       headers:

@@ -48,16 +48,22 @@ def problem(status: int, code: str, detail: str, **members: object) -> Response:
     return Response(problem_body(status, code, detail, **members), status, content_type=PROBLEM_TYPE)
 
 
-def _refused(error: Refused) -> Response:
+def explain(error: Refused) -> tuple[int, str, dict[str, object]]:
+    """The status, the detail and the other members."""
     refusal = error.refusal
     detail = refusal.detail
     members = ({"name": refusal.name} if refusal.name else {}) | dict(refusal.members)
-    if refusal.code is Code.NOT_FOUND:
-        members["near_matches"] = near = _near_matches(refusal.name or "", error.states)
+    if refusal.code is Code.NOT_FOUND and refusal.name:
+        members["near_matches"] = near = _near_matches(refusal.name, error.states)
         if near:
             detail += f" Did you mean {' or '.join(near)}?"
-    response = problem(_STATUS[refusal.code], refusal.code, detail, **members)
-    if refusal.code in _WORTH_RETRYING:
+    return _STATUS[refusal.code], detail, members
+
+
+def _refused(error: Refused) -> Response:
+    status, detail, members = explain(error)
+    response = problem(status, error.refusal.code, detail, **members)
+    if error.refusal.code in _WORTH_RETRYING:
         response.headers["Retry-After"] = current_app.config[RETRY_AFTER]
     return response
 

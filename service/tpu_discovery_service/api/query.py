@@ -72,6 +72,12 @@ class Query:
         except ValueError:
             raise _bad(name, value or "", "a whole number from 1 to 65535") from None
 
+    def count(self, name: str) -> int | None:
+        value = self.text(name)
+        if value is not None and not re.fullmatch("[0-9]{1,9}", value):
+            raise _bad(name, value, "a whole number, counting from 0")
+        return None if value is None else int(value)
+
     def seconds(self, name: str) -> float | None:
         value = self.text(name)
         if value is not None and not re.fullmatch(SECONDS, value):

@@ -48,6 +48,8 @@ class Finding(Generic[T_co]):
     """The scopes where an early refresh might give a better answer."""
     until: float = math.inf
     """When time alone would change the outcome, apart from listings turning stale or expiring."""
+    hints: Hashable = None
+    """What else the answer's wording depends on. A change in this alone wakes no waiter."""
 
     @property
     def key(self) -> Hashable:

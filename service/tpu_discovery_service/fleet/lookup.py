@@ -36,6 +36,7 @@ def join(findings: Sequence[Finding[Selection]]) -> Finding[Selection]:
         tuple(each.content for each in findings),
         [state for each in findings for state in each.rests_on],
         list({scope for each in findings for scope in each.missed_in}),
+        hints=tuple(each.hints for each in findings),
     )
 
 
@@ -72,7 +73,9 @@ def _look_up(
     readable = [state for state in states if snapshot.usable(state, now)]
     # A refusal suggests near matches, so it depends on the other names too.
     names = tuple(state.listing.names_digest for state in readable if state.listing)
-    return Finding(_absence(snapshot, now, name, place, states, listed), names, readable, missed_in)
+    return Finding(
+        _absence(snapshot, now, name, place, states, listed), None, readable, missed_in, hints=names
+    )
 
 
 def _may_record(state: ScopeState, entry: Tpu, gone_state: ScopeState, gone: Tpu) -> bool:
@@ -90,12 +93,11 @@ def _absence(
     listed: list[tuple[ScopeState, Tpu]],
 ) -> Refusal:
     """ "No" if every scope that could hold the name is fresh, and otherwise "don't know"."""
-    fresh = [state for state in states if snapshot.fresh(state, now)]
-    unknown = [state for state in states if not snapshot.fresh(state, now)]
-    if blocking := [state for state in unknown if not (fresh and state.denied_since_start)]:
+    fresh, blocking, excused = snapshot.witnesses(states, now)
+    if blocking:
         return refusals.unreadable(name, blocking)
     for state, tpu in listed:
         other = snapshot.outranked(state, tpu)
         if other and other.scope.live and snapshot.fresh(other, now):
             return refusals.only_on_record(name, state, other)
-    return refusals.not_found(name, place, fresh, unknown)
+    return refusals.not_found(name, place, fresh, excused)

@@ -8,6 +8,7 @@ from .listing import ScopeState
 from .scope import Place
 from .tpu import Status, Tpu
 
+_NARROW = "Narrow the request by project, zone, namespace or source."
 _MOST_NAMED = 8  # scopes or places in one sentence; the JSON members have them all
 
 
@@ -56,15 +57,26 @@ def too_old(name: str, max_age: float) -> Refusal:
 
 
 def ambiguous(name: str, tpus: Sequence[Tpu]) -> Refusal:
-    places = [Place(source=t.source, project=t.project, zone=t.zone, namespace=t.namespace) for t in tpus]
-    fix = "Narrow the request by project, zone, namespace or source."
+    places = list(map(_place, tpus))
+    fix = _NARROW
     if len(set(places)) < len(places):
         fix = "Rename one of them, or give each its full name in the inventory."
     detail = f"{name!r} is in {len(tpus)} places: {_some(map(_narrowing, places), '; ')}. {fix}"
-    candidates = tuple(
-        {"name": name, **asdict(place), "status": tpu.status} for place, tpu in zip(places, tpus, strict=True)
+    return Refusal(Code.AMBIGUOUS, detail, name, (("candidates", tuple(map(_candidate, tpus))),))
+
+
+def shared_address(address: str, workers: Sequence[tuple[Tpu, int]]) -> Refusal:
+    named = _some((f"worker {index} of {tpu.name!r}" for tpu, index in workers), ", ")
+    detail = f"{address} matches {named}. {_NARROW} Or give the TPU's name and the rank."
+    candidates = tuple(_candidate(tpu) | {"worker": index} for tpu, index in workers)
+    return Refusal(Code.AMBIGUOUS, detail, None, (("candidates", candidates),))
+
+
+def no_worker(address: str) -> Refusal:
+    detail = (
+        f"No worker has the address {address}. Behind NAT or a proxy, give the host's own address as ?ip=."
     )
-    return Refusal(Code.AMBIGUOUS, detail, name, (("candidates", candidates),))
+    return Refusal(Code.NOT_FOUND, detail)
 
 
 def by_status(tpu: Tpu) -> Refusal:
@@ -122,6 +134,14 @@ def _scope_members(
         "unchecked",
         unchecked_entries(unchecked),
     )
+
+
+def _place(tpu: Tpu) -> Place:
+    return Place(source=tpu.source, project=tpu.project, zone=tpu.zone, namespace=tpu.namespace)
+
+
+def _candidate(tpu: Tpu) -> dict[str, object]:
+    return {"name": tpu.name, **asdict(_place(tpu)), "status": tpu.status}
 
 
 def _narrowing(place: Place) -> str:

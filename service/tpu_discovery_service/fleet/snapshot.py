@@ -1,7 +1,7 @@
 """Every scope's state at one moment, and the rules of age and precedence."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from .listing import Listing, ScopeState
@@ -48,6 +48,18 @@ class Snapshot:
 
     def fresh(self, state: ScopeState, now: float) -> bool:
         return state.failure is None and now < self.stale_at(state)
+
+    def witnesses(
+        self, states: Sequence[ScopeState], now: float
+    ) -> tuple[list[ScopeState], list[ScopeState], list[ScopeState]]:
+        """For a thing that none of the states has: those that say no, those that cannot say, and the excused.
+
+        A scope that has been denied since start-up is excused, as long as another works.
+        """
+        fresh = [state for state in states if self.fresh(state, now)]
+        unknown = [state for state in states if not self.fresh(state, now)]
+        excused = [state for state in unknown if fresh and state.denied_since_start]
+        return fresh, [state for state in unknown if not (fresh and state.denied_since_start)], excused
 
     def freshness(self, state: ScopeState, now: float) -> str:
         if state.listing is None:

@@ -1,6 +1,7 @@
 """A TPU as the service knows it. These fields are the allow-list: nothing else leaves a source."""
 
 import hashlib
+import ipaddress
 from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import cached_property
@@ -22,6 +23,12 @@ class Worker(NamedTuple):
     address: str | None
     port: int
     external_address: str | None = None
+
+    @property
+    def addresses(self) -> list[str]:
+        """Each spelt in the one way that `ipaddress` spells it."""
+        hosts = filter(None, (self.address, self.external_address))
+        return [str(ipaddress.IPv6Address(host)) if ":" in host else host for host in hosts]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,6 +57,10 @@ class Tpu:
     """Every worker is listed and has an address."""
     workers: tuple[Worker, ...] = field(default=(), repr=False)
     """In upstream's order: the position is the worker id."""
+
+    @cached_property
+    def addresses(self) -> frozenset[str]:
+        return frozenset(address for worker in self.workers for address in worker.addresses)
 
     @cached_property
     def digest(self) -> str:

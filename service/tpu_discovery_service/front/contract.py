@@ -25,6 +25,9 @@ class Basis(Protocol):
     def standing(self, now: float) -> Standing | None:
         """None if the view would now answer otherwise. Cheap: it is asked on every hit."""
 
+    def outdated(self, now: float) -> bool:
+        """Whether the view's answer would now differ in more than its wording."""
+
     def missing(self, now: float) -> bool:
         """Whether the view's answer would now be a miss, this one or another."""
 
@@ -36,6 +39,10 @@ class Basis(Protocol):
 class Note:
     """Filled in while Flask handles a request. An answer with no basis is never kept or shared."""
 
+    caller: str = ""
+    """The client's address. A view that reads this or `origin` must give no basis."""
+    origin: str = ""
+    """The scheme and host by which the client reached the service."""
     route: str = "none"
     basis: Basis | None = None
     standing: Standing | None = None

@@ -56,7 +56,7 @@ class Front:
         if seconds and _holds_back(request, answer):
             return await self._wait(request, plain, answer, seconds)
         if answer.standing and answer.standing.miss:
-            await self._look_again(answer)
+            await self._look_again(answer, 0 if _in_a_hurry(request) else MISS_PATIENCE)
             answer = await self._answers.get(plain)
         return self.reply(request, answer, arrived)
 
@@ -107,7 +107,7 @@ class Front:
         # Time spent waiting is not latency.
         return self.reply(request, answer, self._clock(), waited=True)
 
-    async def _look_again(self, answer: Answer) -> None:
+    async def _look_again(self, answer: Answer, patience: float) -> None:
         """Wait for an early refresh: the TPU may have been created since the last listing."""
         arrived = answer.basis.ask_early() if answer.basis else None
         if arrived is None:
@@ -116,7 +116,7 @@ class Front:
         self._misses[event] = lambda: arrived() or self._found(answer)
         try:
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(MISS_PATIENCE):
+                async with asyncio.timeout(patience):
                     await event.wait()
         finally:
             del self._misses[event]
@@ -130,3 +130,8 @@ def _holds_back(request: Request, answer: Answer) -> bool:
     if answer.basis is None:
         return False
     return answer.matches(request) if b"if-none-match" in request.headers else answer.passing
+
+
+def _in_a_hurry(request: Request) -> bool:
+    """RFC 7240. A client with a short timeout would take a held 410 for an outage, and fall back."""
+    return b"wait=0" in request.headers.get(b"prefer", b"").replace(b" ", b"").split(b",")

@@ -30,7 +30,7 @@ class Renderer:
         self._threads.shutdown(wait=False, cancel_futures=True)
 
     def _render(self, request: Request) -> Answer:
-        note = Note()
+        note = Note(request.peer, f"http://{request.headers.get(b'host', b'').strip().decode('latin-1')}")
         response = Response.from_app(self._app, _environ(request) | {NOTE: note}, buffered=True)
         return Answer(response.status_code, response.headers, response.get_data(), note)
 

@@ -90,7 +90,7 @@ class Waiters:
                     await asyncio.sleep(0)
 
     def _check(self, answer: Answer, group: _Group) -> None:
-        if group.members and group.renewal is None and not answer.holds(self._clock()):
+        if group.members and group.renewal is None and answer.basis and answer.basis.outdated(self._clock()):
             group.renewal = asyncio.get_running_loop().create_task(self._answers.get(group.request))
             group.renewal.add_done_callback(lambda done: _renewed(group, done))
 

@@ -6,6 +6,9 @@ from urllib.parse import urlsplit
 
 from tpu_discovery._addresses import join_endpoint, split_endpoint
 
+OWN_DOCUMENT = "tpu-discovery"
+"""The `ownerName` of this service's discovery document."""
+
 _PORTS = {"https": 443, "http": 80, "grpc": 80}
 
 

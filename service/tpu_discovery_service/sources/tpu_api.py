@@ -17,7 +17,7 @@ from google.cloud import tpu_v2
 from google.cloud.tpu_v2.services.tpu.transports import TpuGrpcTransport, TpuRestTransport
 
 from . import SourceError
-from .endpoint import DiscoveryUrl, Endpoint
+from .endpoint import OWN_DOCUMENT, DiscoveryUrl, Endpoint
 from .google_errors import MALFORMED, translated
 
 _ACCESS_SCOPE = "https://www.googleapis.com/auth/cloud-platform"
@@ -104,6 +104,6 @@ def _discover(url: str, timeout: float) -> Endpoint:
         raise SourceError(f"{shown} is not a discovery document with a usable rootUrl. {fix}") from error
     except requests.RequestException as error:
         raise SourceError(f"The discovery document at {shown} cannot be fetched. {fix}") from error
-    if document.get("ownerName") == "tpu-discovery":
+    if document.get("ownerName") == OWN_DOCUMENT:
         raise SourceError(f"{shown} is tpu-discovery's own document: the service would ask itself. {fix}")
     return endpoint

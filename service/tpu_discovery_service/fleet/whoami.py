@@ -1,0 +1,55 @@
+"""From a machine's addresses to the worker that it is."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+
+from . import refusals
+from .finding import Finding
+from .listing import ScopeState
+from .scope import Place
+from .snapshot import Snapshot
+from .tpu import Tpu
+
+
+@dataclass(frozen=True)
+class Identity:
+    name: str
+    zone: str | None
+    project: str | None
+    slice: int
+    worker: int
+    rank: int
+
+
+def whoami(snapshot: Snapshot, now: float, addresses: Collection[str], place: Place) -> Finding[Identity]:
+    """Only a fresh listing will do: since a stale one was made, the address may have passed to a stranger."""
+    shown = " or ".join(addresses)
+    states = snapshot.covering(place)
+    matches = [
+        (state, tpu, index)
+        for state in states
+        for tpu in snapshot.usable(state, now) or ()
+        if not tpu.addresses.isdisjoint(addresses) and place.holds(tpu) and not snapshot.outranked(state, tpu)
+        for index in _workers_at(tpu, addresses)
+    ]
+    if len(matches) > 1:
+        return Finding(refusals.shared_address(shown, [(tpu, index) for _, tpu, index in matches]))
+    if not matches:
+        return _nobody(snapshot, now, shown, states)
+    state, tpu, index = matches[0]
+    if not snapshot.fresh(state, now):
+        return Finding(refusals.unreadable(shown, [state]), rests_on=[state])
+    return Finding(Identity(tpu.name, tpu.zone, tpu.project, 0, index, index), rests_on=[state])
+
+
+def _workers_at(tpu: Tpu, addresses: Collection[str]) -> Iterator[int]:
+    return (
+        index for index, worker in enumerate(tpu.workers) if any(a in addresses for a in worker.addresses)
+    )
+
+
+def _nobody(snapshot: Snapshot, now: float, shown: str, states: list[ScopeState]) -> Finding[Identity]:
+    fresh, blocking, _ = snapshot.witnesses(states, now)
+    return Finding(
+        refusals.unreadable(shown, blocking) if blocking else refusals.no_worker(shown), rests_on=fresh
+    )
