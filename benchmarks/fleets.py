@@ -8,6 +8,7 @@ from tests.running import eventually
 from tpu_discovery_service.emulator.server import Emulator
 
 PROJECT = "bench"
+SCOPE = f"projects/{PROJECT}/locations/-"
 
 
 def tpu_name(index: int) -> str:

@@ -9,6 +9,8 @@ import sys
 import time
 from functools import partial
 
+from tests.running import eventually, metric
+
 from .processes import LOAD_CORE, pinned, service
 from .rounds import Figures, alternate
 
@@ -28,15 +30,18 @@ def measure() -> Figures:
         with service(*fleets.flags(emulator), *flags) as replica:
             # Its own process, so that the emulator's work does not hold its interpreter.
             command = [sys.executable, "-m", __name__, replica.port, fleets.endpoints_path(1)]
-            return json.loads(subprocess.check_output(pinned(LOAD_CORE, command)))
+            calls = f'tpu_discovery_upstream_calls_total{{scope="{fleets.SCOPE}"}}'
+            before = eventually(lambda: metric(replica.url, calls))
+            delays = json.loads(subprocess.check_output(pinned(LOAD_CORE, command)))
+            return [*delays, metric(replica.url, calls) - before]
 
     figures = {}
     with fleets.fleet(1000, 64) as emulator, fleets.churning(emulator, 64):
         _yield_to_the_pacer()
-        for name, (p99, most) in alternate(
+        for name, (p99, most, listings) in alternate(
             {n: partial(run, flags) for n, flags in _SETTINGS.items()}
         ).items():
-            figures |= {f"{name}, p99 ms": p99, f"{name}, longest ms": most}
+            figures |= {f"{name}, p99 ms": p99, f"{name}, longest ms": most, f"{name}, listings": listings}
     return figures
 
 

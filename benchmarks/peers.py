@@ -38,21 +38,16 @@ def consul(body: bytes) -> Iterator[Running]:
         "disable_update_check": True,
         # By default Consul refuses more than 200 connections from one address.
         "limits": {"http_max_conns_per_client": 100_000},
+        "performance": {"raft_multiplier": 1},
         "ports": {"http": port, "dns": -1, "grpc": -1}
         | {name: free_port() for name in ("server", "serf_lan", "serf_wan")},
     }
-    with tempfile.NamedTemporaryFile("w", suffix=".json") as file:
-        json.dump(settings, file)
-        file.flush()
-        # -dev alone logs every request, which would slow it.
-        flags = [
-            "-dev",
-            "-bind=127.0.0.1",
-            "-client=127.0.0.1",
-            "-log-level=err",
-            f"-config-file={file.name}",
-        ]
-        with running([program("consul"), "agent", *flags], port, "/v1/catalog/nodes") as agent:
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "consul.json").write_text(json.dumps(settings))
+        # Not -dev, which logs every request and indents its JSON.
+        flags = ["-server", "-bootstrap", "-bind=127.0.0.1", "-client=127.0.0.1", f"-data-dir={folder}/data"]
+        command = [program("consul"), "agent", *flags, f"-config-file={folder}/consul.json"]
+        with running(command, port, "/v1/catalog/nodes") as agent:
             eventually(lambda: fetch(agent.url, KEY, method="PUT", body=body).status == 200)
             for worker in range(4):
                 register(agent, worker, f"192.0.2.{2 + worker}")

@@ -13,13 +13,17 @@ from .rounds import ROUNDS, Figures
 def measure() -> Figures:
     figures = {}
     for size in (1000, 10_000):
-        with fleets.fleet(size, 64) as emulator, service(*fleets.flags(emulator)) as replica:
+        with (
+            fleets.fleet(size, 64) as emulator,
+            fleets.churning(emulator, 64),
+            service(*fleets.flags(emulator)) as replica,
+        ):
             first = _refreshes(replica)
             eventually(
                 lambda replica=replica, first=first: _refreshes(replica)[0] >= first[0] + 2, timeout=60
             )
             count, seconds = _refreshes(replica)
-            path = fleets.endpoints_path(0)
+            path = fleets.endpoints_path(1)
             own = {
                 "first listing, s": first[1] / first[0],
                 "later refresh, s": (seconds - first[1]) / (count - first[0]),
@@ -35,7 +39,7 @@ def measure() -> Figures:
 
 def _refreshes(replica: Running) -> tuple[float, float]:
     """How many there have been, and the seconds that they took."""
-    sample = f'tpu_discovery_upstream_duration_seconds_%s{{scope="projects/{fleets.PROJECT}/locations/-"}}'
+    sample = f'tpu_discovery_upstream_duration_seconds_%s{{scope="{fleets.SCOPE}"}}'
     return eventually(lambda: metric(replica.url, sample % "count")), metric(replica.url, sample % "sum")
 
 
