@@ -176,6 +176,14 @@ def test_allow_not_ready_refuses_a_list_too_short_for_the_type(cloud, rig):
     assert rig.refresh().get("/tpus/train/endpoints?allow=not_ready").code == "not_ready"
 
 
+def test_a_refusal_gives_the_generation_that_it_is_about(fleet):
+    for name in ("lost", "starting", "train,sick"):
+        assert (
+            fleet.get(f"/tpus/{name}/master").json["generation"]
+            == fleet.get(f"/tpus/{name}").json["generation"]
+        )
+
+
 def test_max_age(fleet):
     assert fleet.get("/tpus/train/master?max_age=2.5").status == 200
     fleet.now += 3

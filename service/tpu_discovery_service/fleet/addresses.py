@@ -37,6 +37,8 @@ def resolve(
     whole = finding.outcome
     refused.append(whole if isinstance(whole, Refusal) else _replaced(whole, terms))
     if refusal := most_final([each for each in refused if each]):
+        if isinstance(whole, Selection):  # lets a watcher see that the TPU is no longer the one it knew
+            refusal = replace(refusal, members=(*refusal.members, ("generation", whole.generation)))
         finding = replace(finding, outcome=_qualified(refusal, snapshot, now, place))
     return finding if terms.max_age is None else _within_age(finding, now, ",".join(names), terms.max_age)
 

@@ -99,7 +99,7 @@ def replaced(name: str, tpu: Tpu, wanted: str, actual: str) -> Refusal:
         f"{name!r} was recreated or its addresses changed: its generation is {actual}, not {wanted}."
         " Resolve it again without the generation."
     )
-    return Refusal(Code.REPLACED, detail, name, (("state", tpu.state), ("generation", actual)))
+    return Refusal(Code.REPLACED, detail, name, (("state", tpu.state),))
 
 
 def no_external_address(tpu: Tpu) -> Refusal:
