@@ -1,0 +1,80 @@
+"""Start JAX's distributed runtime from a TPU's name. Importing this module imports JAX."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ._addresses import join_endpoint
+from ._client import Client
+from ._errors import InvalidRequest
+from ._inherited import misleading
+from ._options import Keywords
+from ._placement import place
+
+try:
+    import jax
+except ModuleNotFoundError as error:
+    if error.name != "jax":
+        raise
+    raise ModuleNotFoundError(
+        "tpu_discovery.jax needs JAX, which is not installed. Run `pip install jax`, or `jax[tpu]` on a TPU.",
+        name="jax",
+    ) from None
+
+__all__ = ["initialize"]
+
+_DECIDED = ("coordinator_address", "num_processes", "process_id", "cluster_detection_method")
+
+
+def initialize(
+    name: str | Sequence[str] | None = None,
+    *,
+    rank: int | None = None,
+    coordinator_port: int | None = None,
+    megascale_port: int | None = None,
+    client: Client | None = None,
+    **options: Any,
+) -> None:
+    """Call `jax.distributed.initialize` as one of a TPU's workers, or raise a DiscoveryError.
+
+    Call it once on every worker, before any computation. It also changes `os.environ` as
+    `tpu-discovery env --framework jax` would, for libtpu to read when JAX first uses the TPU.
+
+    name              Any name that `Client.resolve` takes. With none, what `tpu-discovery exec` handed over,
+                      or else this job's own TPU.
+    rank              This worker's place among all of them. By default it is worked out as `exec` does.
+    coordinator_port  The port of JAX's coordinator, on the first worker. The default is 8482.
+    megascale_port    The port by which several slices find each other. The default is 8081.
+    client            The Client to ask. The default is `Client()`.
+    options           The keywords of `Client.resolve`, such as `zone` and `wait`, go there. All others, such
+                      as `initialization_timeout`, go to JAX.
+    """
+    if decided := [keyword for keyword in _DECIDED if keyword in options]:
+        raise InvalidRequest(
+            f"{decided[0]} follows from the TPU. Leave it out, or call jax.distributed.initialize yourself."
+        )
+    lookup = {key: options.pop(key) for key in Keywords.__annotations__ if key in options}
+    placement = place(
+        name,
+        rank=rank,
+        client=client or Client(),
+        coordinator_port=coordinator_port,
+        megascale_port=megascale_port,
+        **lookup,
+    )
+    _export(placement.variables)
+    jax.distributed.initialize(
+        coordinator_address=join_endpoint(placement.coordinator_host, placement.coordinator_port),
+        num_processes=placement.worker_count,
+        process_id=placement.rank,
+        cluster_detection_method="deactivate",  # detection may call the metadata server
+        **options,
+    )
+
+
+def _export(variables: Mapping[str, str]) -> None:
+    for name in misleading(variables, os.environ):
+        del os.environ[name]
+    os.environ.update(variables)
