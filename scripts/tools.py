@@ -42,7 +42,16 @@ def python(prefix: Path, version: str) -> None:
 GROUPS = {
     "interop": {
         "docker-compose": (conda, "docker-compose=5"),
+        "jax": (pip, "jax==0.10.2", "jaxlib==0.10.2"),
         "python3.9": (python, "3.9"),
+        # The stock resolver needs the last two to resolve a name.
+        "tensorflow": (
+            pip,
+            "tensorflow-cpu==2.21.0",
+            "google-api-python-client==2.201.0",
+            "oauth2client==4.1.3",
+        ),
+        "torch": (pip, "torch==2.13.0"),
     },
     "bench": {
         "consul": (conda, "consul=1.7"),
