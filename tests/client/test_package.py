@@ -71,6 +71,8 @@ def test_the_public_surface_is_pinned():
         "master",
         "endpoints",
         "cluster_spec",
+        "whoami",
+        "env",
         "describe",
         "list",
         "watch",

@@ -9,7 +9,9 @@ from typing import Any, TypeVar
 
 from ._addresses import split_endpoint
 from ._errors import Ambiguous, Denied, DiscoveryError, Gone, InvalidRequest, NotFound, NotReady, Unavailable
+from ._names import is_name
 from ._results import Description, Resolution, TpuList
+from ._targets import Target
 from ._text import printable
 from ._transport.replies import NoAnswer, Reply
 
@@ -70,6 +72,14 @@ def description(document: Any, reply: Reply) -> Description:
 def tpu_list(document: Any, reply: Reply) -> TpuList:
     tpus = map(_tpu, _items(document, "tpus", dict))
     return TpuList(tpus, unchecked=_items(document, "unchecked", dict), age=age(reply), stale=_stale(reply))
+
+
+def own_tpu(document: Any, reply: Reply) -> Target:
+    _member(document, "rank", int)
+    name, place = _member(document, "name", str), [document.get("project"), document.get("zone")]
+    if not is_name(name) or not all(each is None or isinstance(each, str) for each in place):
+        raise ValueError("not a worker")
+    return Target((name,), *place)
 
 
 def _tpu(document: Any) -> Any:

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import os
+import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ._cluster_spec import cluster_spec
-from ._environment import CONFIG, NAME, Environment, Unusable
-from ._errors import DiscoveryError, Gone, InvalidRequest, NotFound, Unavailable
+from ._environment import NAME, Environment, Nameless, Unusable
+from ._errors import Ambiguous, DiscoveryError, Gone, InvalidRequest, NotFound, Unavailable
+from ._frameworks import check_settings
 from ._options import Keywords, Options, check_options, check_timeout, check_wait, filter_query
 from ._results import Change, Description, Resolution, TpuList
+from ._subjects import await_located, named, nameless, unlocated, with_defaults
 from ._targets import Target, is_literal, name_text, narrow, parse_target, resolve_literal
 
 if TYPE_CHECKING:
@@ -76,7 +79,7 @@ class Client:
         """Return where a TPU's workers are, or raise a DiscoveryError.
 
         name        A name, a list of names, `projects/P/locations/Z/nodes/N`, a `grpc://` list, `local` or
-                    `/bns/...`. With none, the environment says which TPU is meant.
+                    `/bns/...`. With none, the environment or else this machine's address says which TPU.
         zone, project, namespace, source
                     Where to look, if the name is in use in several places.
         network     "internal" (the default) or "external" addresses.
@@ -123,6 +126,49 @@ class Client:
             job_name, coordinator_name=coordinator_name, coordinator_address=coordinator_address
         )
 
+    def whoami(
+        self,
+        name: str | Sequence[str] | None = None,
+        *,
+        rank: int | None = None,
+        zone: str | None = None,
+        project: str | None = None,
+        namespace: str | None = None,
+        source: str | None = None,
+    ) -> dict[str, Any]:
+        """Return this machine's `name`, `zone`, `project`, `slice`, `worker` and `rank`, as `env` finds them.
+
+        The TPU need not be ready, if every worker has an address. What is not known of it is None.
+        """
+        from ._placement import identify
+
+        return identify(
+            self, name, rank, Keywords(zone=zone, project=project, namespace=namespace, source=source)
+        )
+
+    def env(
+        self,
+        name: str | Sequence[str] | None = None,
+        *,
+        framework: str,
+        rank: int | None = None,
+        coordinator_port: int | None = None,
+        megascale_port: int | None = None,
+        **options: Unpack[Keywords],
+    ) -> dict[str, str]:
+        """Return the variables that start this machine's part of a job. Takes what `resolve` takes, too.
+
+        framework         "jax", "torch" or "tensorflow".
+        rank              This worker, counted across all slices, in place of TPU_WORKER_ID. Either must
+                          agree with the machine's addresses and host name, where those match a worker.
+        coordinator_port  Where rank 0 listens. The default is 8482 for JAX and 29500 for torchrun.
+        megascale_port    For traffic between slices. The default is 8081.
+        """
+        from ._placement import find_worker
+
+        check_settings(framework, coordinator_port, megascale_port)  # an outage must not hide a bad one
+        return find_worker(self, name, rank, options).variables(framework, coordinator_port, megascale_port)
+
     def describe(
         self,
         name: str | Sequence[str] | None = None,
@@ -134,7 +180,7 @@ class Client:
     ) -> Description:
         """Return all that the service knows of a TPU, in whatever state it is. There is no fallback."""
         options = check_options(Keywords(zone=zone, project=project, namespace=namespace, source=source))
-        return self._service.describe(*_named(name, options, "has no description"))
+        return self._service.describe(*named(name, options, "has no description"))
 
     def watch(
         self,
@@ -161,7 +207,7 @@ class Client:
 
         place = Keywords(zone=zone, project=project, namespace=namespace, source=source)
         terms = Keywords(network=network, port=port, allow=allow)
-        target, options = _named(name, check_options({**place, **terms}), "cannot be watched")
+        target, options = named(name, check_options({**place, **terms}), "cannot be watched")
         return Watch(self._service.poll(target, options), target.name, *_known(since)).changes()
 
     def list(
@@ -183,13 +229,23 @@ class Client:
     def _resolve_own(self, options: Options, wait: float) -> Resolution:
         try:
             own = Environment(os.environ).own_tpu(options)
+        except Nameless as why:
+            return self._resolve_located(options, wait, str(why))
         except Unusable as why:
-            raise _nameless(str(why)) from None
+            raise nameless(str(why)) from None
         if isinstance(own, Resolution):
             return own
         variable, target = own
         # KubeRay and LeaderWorkerSet put names of their own in TPU_NAME.
-        return self._ask(target, _with_defaults(options, target), wait, may_be_unknown=variable == NAME)
+        return self._ask(target, with_defaults(options, target), wait, may_be_unknown=variable == NAME)
+
+    def _resolve_located(self, options: Options, wait: float, why: str) -> Resolution:
+        deadline = time.monotonic() + wait
+        try:
+            target, options = await_located(self._service, options, deadline, self._waiting)
+        except (Ambiguous, NotFound, Unavailable) as error:
+            raise unlocated(why, error) from None
+        return self._ask(target, options, max(0, deadline - time.monotonic()))
 
     def _own_hosts(self, target: Target, options: Options) -> Resolution | None:
         try:
@@ -257,39 +313,8 @@ def _literal(text: str, options: Options) -> Resolution:
         raise InvalidRequest(f"The grpc:// list is unusable ({error}). Write grpc://HOST:PORT,...") from None
 
 
-def _named(name: str | Sequence[str] | None, options: Options, objection: str) -> tuple[Target, Options]:
-    """For calls that only the service can answer."""
-    text = name_text(name)
-    if text is None:
-        target = _own_name()
-        return target, _with_defaults(options, target)
-    if is_literal(text):
-        raise InvalidRequest(f"{text[:80]!r} is an address, which {objection}. Give a TPU's name.")
-    target = parse_target(text)
-    return target, narrow(options, target)
-
-
 def _known(since: Resolution | str | None) -> tuple[str | None, float]:
     """The generation that a watch starts from, and the least age of the listing that had it."""
     if isinstance(since, Resolution):
         return since.generation, since.age or 0
     return check_options(Keywords(generation=since)).generation, 0
-
-
-def _own_name() -> Target:
-    try:
-        named = Environment(os.environ).own_name()
-    except Unusable as why:
-        raise _nameless(str(why)) from None
-    if named is None:
-        raise _nameless(f"neither {NAME} nor {CONFIG} names a TPU")
-    return named[1]
-
-
-def _with_defaults(options: Options, target: Target) -> Options:
-    """As in TensorFlow, the caller's project and zone outrank those of the environment."""
-    return options._replace(project=options.project or target.project, zone=options.zone or target.zone)
-
-
-def _nameless(why: str) -> Unavailable:
-    return Unavailable(f"No name was given, and the environment cannot stand in: {why}. Give a TPU's name.")

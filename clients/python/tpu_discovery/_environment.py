@@ -28,6 +28,10 @@ class Unusable(Exception):
     """The environment cannot answer. The message says why, as a clause."""
 
 
+class Nameless(Unusable):
+    """No variable gives this job's TPU, and none is a failed attempt to name it."""
+
+
 class Environment:
     """The TPU variables as they stood at one moment. Empty ones count as unset."""
 
@@ -43,9 +47,12 @@ class Environment:
         if named := self.own_name():
             return named
         if PROCESSES not in self._set and HOSTNAMES not in self._set:
-            raise Unusable(f"none of {ENDPOINTS}, {NAME}, {CONFIG}, {PROCESSES} and {HOSTNAMES} gives a TPU")
-        self._check_options(options)
-        return _first_usable(None, self._host_readers(None, options))[1]
+            raise Nameless(f"none of {ENDPOINTS}, {NAME}, {CONFIG}, {PROCESSES} and {HOSTNAMES} gives a TPU")
+        try:
+            self._check_options(options)
+            return _first_usable(None, self._host_readers(None, options))[1]
+        except Unusable as why:
+            raise Nameless(str(why)) from None
 
     def own_name(self) -> tuple[str, Target] | None:
         """The first variable that names this job's TPU, and that name."""

@@ -5,22 +5,24 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from . import _frameworks
 from ._addresses import host_of, join_endpoint, split_endpoint
-from ._errors import Ambiguous, InvalidRequest
+from ._errors import Ambiguous, InvalidRequest, Unavailable
 from ._frameworks import COORDINATOR, MEGASCALE_PORT, PROCESS_COUNT, PROCESS_ID
 from ._machine import this_machine
-from ._options import Keywords
+from ._options import ALLOWANCES, Keywords, Options, check_options
 from ._ranks import own_rank, slice_sizes
 from ._results import Resolution
+from ._subjects import located, named
 from ._targets import name_text
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
     from ._client import Client
+    from ._service import Service
 
 
 class Worker(NamedTuple):
@@ -58,6 +60,30 @@ def find_worker(
     return Worker(tpu, sizes, own_rank(hosts, sizes, rank, this_machine(), os.environ))
 
 
+def identify(
+    client: Client, name: str | Sequence[str] | None, rank: int | None, where: Keywords
+) -> dict[str, Any]:
+    """What `/whoami` would say of this machine, by the rules that `exec` follows."""
+    tpu, sizes, own = find_worker(client, name, rank, {**where, "allow": ALLOWANCES})
+    index, worker = _frameworks.position(sizes, own)
+    known = _description(client._service, name, tpu, check_options(where))
+    whole = {"name": tpu.name, "zone": known.get("zone"), "project": known.get("project")}
+    return {**whole, "slice": index, "worker": worker, "rank": own}
+
+
+def _description(
+    service: Service, name: str | Sequence[str] | None, tpu: Resolution, where: Options
+) -> Mapping[str, Any]:
+    if tpu.origin != "service":
+        return {}
+    try:
+        target, options = named(name, where, "has no description")
+    except Unavailable:  # the name came from /whoami
+        target, _ = located(service, where)
+        return {"zone": target.zone, "project": target.project}
+    return service.describe(target, options)
+
+
 def place(
     name: str | Sequence[str] | None = None,
     *,
@@ -77,10 +103,11 @@ def place(
 def _internal(
     client: Client, name: str | Sequence[str] | None, tpu: Resolution, options: Keywords
 ) -> Resolution:
-    """An external address is on no interface of its machine, so workers are matched by their internal ones."""
+    """An external address is on no interface of its machine, so workers are matched by internal ones."""
     if options.get("network") != "external" or tpu.origin != "service":
         return tpu
-    return client.resolve(name, **{**options, "network": None, "generation": tpu.generation, "wait": None})
+    internal: Keywords = {**options, "network": None, "generation": tpu.generation, "wait": None}
+    return client.resolve(name, **internal)
 
 
 def _handed_over(environ: Mapping[str, str]) -> Placement:

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from ._polling import Poll
 
 DEFAULT_URL = "http://127.0.0.1:8400"
+_MOST_ADDRESSES = 16  # that /whoami takes
 
 T = TypeVar("T")
 
@@ -51,6 +52,11 @@ class Service:
 
     def tpus(self, query: list[tuple[str, str]]) -> TpuList:
         return self._get("/tpus", query, _answers.tpu_list)
+
+    def whoami(self, addresses: Sequence[str], options: Options) -> Target:
+        place = Options(options.zone, options.project, options.namespace, options.source)
+        query = [*place.query(), *(("ip", address) for address in addresses[:_MOST_ADDRESSES])]
+        return self._get("/whoami", query, _answers.own_tpu)
 
     def poll(self, target: Target, options: Options) -> Poll:
         from ._polling import Poll  # brings in `random`, which only waiting needs

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 from .._errors import Ambiguous, Denied, DiscoveryError, Gone, InvalidRequest, NotFound, NotReady, Unavailable
 from .._version import __version__
-from . import commands, plugins, terminal
+from . import commands, flags, plugins, terminal
 
 _EXIT_CODES = (
     (InvalidRequest, 2),
@@ -47,6 +47,17 @@ class _Parser(argparse.ArgumentParser):
         # An abbreviation that works today would break when a flag is added.
         super().__init__(**{"allow_abbrev": False, **settings})
 
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        """A command with a default for `after_dashes` gets there, untouched, all that follows `--`."""
+        if self.get_default("after_dashes") is None or ("--" not in args and set(args) & set(_HELP_FLAGS)):
+            return super().parse_known_args(args, namespace)
+        if "--" not in args or not any(args[args.index("--") + 1 :][:1]):
+            self.error("there is no command to run. Put it last, after --, as in `-- python train.py`")
+        dashes = args.index("--")
+        parsed, unknown = super().parse_known_args(args[:dashes], namespace)
+        parsed.after_dashes = args[dashes + 1 :]
+        return parsed, unknown
+
     def error(self, message: str) -> NoReturn:
         raise InvalidRequest(f"{message.rstrip('.')}. See `{self.prog} --help`.")
 
@@ -69,7 +80,7 @@ def _run(argv: list[str]) -> int:
     return status
 
 
-def _add_commands(parser: _Parser, subparsers: commands.Subparsers, first: str) -> None:
+def _add_commands(parser: _Parser, subparsers: flags.Subparsers, first: str) -> None:
     """Add only what the first argument needs: to find and load other packages' commands is slow."""
     if first in commands.BUILT_IN:
         commands.BUILT_IN[first](subparsers)

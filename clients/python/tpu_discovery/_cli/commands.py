@@ -7,41 +7,27 @@ import contextlib
 import math
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from .._cluster_spec import cluster_spec
 from .._errors import InvalidRequest
 from .._host_lists import GRPC
 from .._options import STATUSES
 from .._results import Change, Resolution
-from . import flags, tables, terminal
-
-if TYPE_CHECKING:
-    Subparsers = argparse._SubParsersAction[argparse.ArgumentParser]
-else:
-    Subparsers = argparse._SubParsersAction
-
-_Run = Callable[[argparse.Namespace], int]
-
-
-def _command(subparsers: Subparsers, name: str, summary: str, run: _Run) -> argparse.ArgumentParser:
-    parser = subparsers.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
-    parser.set_defaults(run=run)
-    flags.add_common(parser)
-    return parser
+from . import flags, launching, tables, terminal
+from .flags import Subparsers
 
 
 def _address_command(
-    subparsers: Subparsers, name: str, summary: str, run: _Run, wait: float | None = None
+    subparsers: Subparsers, name: str, summary: str, run: flags.Run, wait: float | None = None
 ) -> argparse.ArgumentParser:
-    parser = _command(subparsers, name, summary, run)
+    parser = flags.add_command(subparsers, name, summary, run)
     flags.add_name(parser)
     flags.add_resolve_options(parser, wait=wait)
     return parser
 
 
 def _add_list(subparsers: Subparsers) -> None:
-    group = _command(subparsers, "list", "list the TPUs", _list).add_argument_group("filters")
+    group = flags.add_command(subparsers, "list", "list the TPUs", _list).add_argument_group("filters")
     group.add_argument("--status", choices=STATUSES, help="only with this status")
     flags.add_place(group)
     group.add_argument("--accelerator-type", metavar="TYPE", help="only of this type, such as v4-32")
@@ -78,7 +64,9 @@ def _labels(pairs: list[str]) -> dict[str, str]:
 
 
 def _add_describe(subparsers: Subparsers) -> None:
-    flags.add_name(_command(subparsers, "describe", "show a TPU and its workers, in any state", _describe))
+    flags.add_name(
+        flags.add_command(subparsers, "describe", "show a TPU and its workers, in any state", _describe)
+    )
 
 
 def _describe(args: argparse.Namespace) -> int:
@@ -164,7 +152,9 @@ def _wait(args: argparse.Namespace) -> int:
 
 
 def _add_watch(subparsers: Subparsers) -> None:
-    parser = _command(subparsers, "watch", "print a line for each change to a TPU, until stopped", _watch)
+    parser = flags.add_command(
+        subparsers, "watch", "print a line for each change to a TPU, until stopped", _watch
+    )
     flags.add_name(parser)
     flags.add_address_options(parser).add_argument(
         "--since", metavar="GENERATION", help="report a loss if the TPU no longer has this generation"
@@ -215,4 +205,7 @@ BUILT_IN: dict[str, Callable[[Subparsers], None]] = {
     "cluster-spec": _add_cluster_spec,
     "wait": _add_wait,
     "watch": _add_watch,
+    "whoami": launching.add_whoami,
+    "env": launching.add_env,
+    "exec": launching.add_exec,
 }

@@ -4,13 +4,20 @@ from __future__ import annotations
 
 import argparse
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from .._client import Client
 from .._errors import DiscoveryError
-from .._options import NETWORKS
+from .._options import NETWORKS, Keywords
 from .._results import Description, Resolution, TpuList
 from . import terminal
 
+if TYPE_CHECKING:
+    Subparsers = argparse._SubParsersAction[argparse.ArgumentParser]
+else:
+    Subparsers = argparse._SubParsersAction
+
+Run = Callable[[argparse.Namespace], int]
 _Report = Callable[[DiscoveryError], None]
 
 
@@ -25,8 +32,18 @@ class _CommandClient(Client):
         terminal.warn(message)
 
 
-def add_common(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--json", action="store_true", help="print the result as JSON")
+def add_command(
+    subparsers: Subparsers, name: str, summary: str, run: Run, *, has_result: bool = True
+) -> argparse.ArgumentParser:
+    parser = subparsers.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
+    parser.set_defaults(run=run)
+    if has_result:
+        parser.add_argument("--json", action="store_true", help="print the result as JSON")
+    _add_service(parser)
+    return parser
+
+
+def _add_service(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("service", "A token is read from TPU_DISCOVERY_TOKEN.")
     group.add_argument(
         "--url",
@@ -100,9 +117,15 @@ def resolve(args: argparse.Namespace) -> Resolution:
 
 
 def ask(args: argparse.Namespace, report: _Report | None = None) -> Resolution:
-    return client(args, report).resolve(
-        names(args),
-        **place(args),
+    return client(args, report).resolve(names(args), **keywords(args))
+
+
+def keywords(args: argparse.Namespace) -> Keywords:
+    return Keywords(
+        zone=args.zone,
+        project=args.project,
+        namespace=args.namespace,
+        source=args.source,
         network=args.network,
         port=args.port,
         allow=args.allow,

@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING
 
 from .._errors import DiscoveryError, InvalidRequest
 from . import terminal
-from .commands import BUILT_IN, Subparsers
+from .commands import BUILT_IN
+from .flags import Subparsers
 
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint

@@ -37,9 +37,13 @@ def tpu_table(tpus: Sequence[_Members]) -> list[str]:
     return _table({**_TPU_COLUMNS, **places}, tpus)
 
 
+def member_lines(members: _Members) -> list[str]:
+    shown = {key: value for key, value in members.items() if value not in (None, "", {}, [])}
+    return _align([[f"{printable(key)}:", _cell(value)] for key, value in shown.items()])
+
+
 def description_lines(tpu: _Members) -> list[str]:
-    shown = {key: value for key, value in tpu.items() if key != "workers" and value not in (None, "", {}, [])}
-    lines = _align([[f"{printable(key)}:", _cell(value)] for key, value in shown.items()])
+    lines = member_lines({key: value for key, value in tpu.items() if key != "workers"})
     return [*lines, "", *_table(_WORKER_COLUMNS, tpu["workers"])] if tpu["workers"] else lines
 
 

@@ -1,0 +1,160 @@
+"""Runs a job until it ends or its TPU is lost. Linux only.
+
+The job stays in this process's group, so that it keeps the terminal's input, Ctrl-C and Ctrl-Z.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+from .._errors import DiscoveryError, Gone
+from .._loss import LossWatch
+from . import processes, terminal
+
+_PASSED_ON = frozenset(
+    {
+        signal.SIGHUP,
+        signal.SIGINT,
+        signal.SIGQUIT,
+        signal.SIGTERM,
+        signal.SIGUSR1,
+        signal.SIGUSR2,
+        signal.SIGALRM,
+    }
+)
+_AWAITED = _PASSED_ON | {signal.SIGCHLD}
+
+# From linux/prctl.h.
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+
+# After a job fails: how long the service has to learn of a loss, and how long the question may take in all.
+_LINGER = 1.0
+_CHECK_LIMIT = 2.0
+
+
+class Supervisor:
+    def __init__(self, watch: LossWatch, grace: float) -> None:
+        self._watch = watch
+        self._grace = grace
+        self._loss: DiscoveryError | None = None
+        self._status: int | None = None  # negative for death by a signal
+        self._signalled = False
+
+    def run(self, command: Sequence[str], environ: Mapping[str, str]) -> int:
+        """End as the job did, or raise Gone."""
+        spared = _earlier_children()
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED)
+        job = _start(command, environ, mask)
+        self._in_background(self._watch.wait)
+        self._attend(job)
+        if self._status and not self._loss:
+            linger = 0 if self._signalled else _LINGER
+            self._in_background(lambda: self._watch.check(linger), wait=_CHECK_LIMIT)
+        if self._loss and self._status != 0:
+            self._stop(self._loss, spared)
+        return _end_as(self._status or 0)
+
+    def _attend(self, job: int) -> None:
+        for number in _PASSED_ON:  # for a signal that a thread left over from a DNS look-up receives
+            signal.signal(number, lambda received, _: processes.send(job, received))
+        while self._status is None and self._loss is None:
+            received = signal.sigtimedwait(_AWAITED, 1)
+            if received and received.si_signo in _PASSED_ON:
+                self._signalled = True
+                if not _reached(job, received):
+                    processes.send(job, received.si_signo)
+            self._status = _reap().get(job)
+
+    def _in_background(self, find: Callable[[], DiscoveryError | None], wait: float = 0) -> None:
+        def report() -> None:
+            self._loss = find() or self._loss
+            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGCHLD)
+
+        thread = threading.Thread(target=report, name="tpu-discovery-watch", daemon=True)
+        try:
+            thread.start()
+        except RuntimeError as error:
+            terminal.warn(f"The TPU cannot be watched ({error}).")
+        else:
+            thread.join(wait)
+
+    def _stop(self, loss: DiscoveryError, spared: Sequence[int]) -> None:
+        if self._status is None:
+            terminal.tell(f"The TPU is lost. Stopping the job, by force after {self._grace:g} s.")
+        processes.end_descendants(self._grace, spared)
+        _reap()
+        raise Gone(f"The job has lost its TPU. {loss}")
+
+
+def _earlier_children() -> list[int]:
+    """A shell that became this process may have left it children, such as a `tee`. They are not the job's."""
+    try:
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except ChildProcessError:
+        return []
+    return processes.descendants()
+
+
+def _start(command: Sequence[str], environ: Mapping[str, str], mask: Iterable[int]) -> int:
+    prctl, parent = _prctl(), os.getpid()
+    prctl(_PR_SET_CHILD_SUBREAPER, 1)  # the job's orphans stay within reach
+    on_child = signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if ignored, the job's status is lost
+    try:
+        job = os.fork()
+    except OSError as error:
+        raise DiscoveryError(f"Cannot start a process ({error.strerror}). Check the limits.") from error
+    if job:
+        return job
+    status = 1
+    try:
+        prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # the one way to pass SIGKILL on
+        signal.signal(signal.SIGCHLD, on_child)
+        if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:
+            signal.signal(signal.SIGINT, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        if os.getppid() == parent:
+            status = processes.become(command, environ)
+    finally:
+        os._exit(status)
+
+
+def _prctl() -> Callable[[int, int], object]:
+    try:
+        import ctypes
+
+        call = ctypes.CDLL(None).prctl
+    except (ImportError, OSError, AttributeError):  # a Python built without ctypes
+        return lambda option, value: None
+    return lambda option, value: call(option, *map(ctypes.c_ulong, (value, 0, 0, 0)))
+
+
+def _reached(job: int, received: signal.struct_siginfo) -> bool:
+    """Whether the terminal sent this to our group, the job included. The kernel's codes are positive."""
+    typed = received.si_signo in (signal.SIGINT, signal.SIGQUIT) and received.si_code > 0
+    return typed and os.getpgid(job) == os.getpgrp()
+
+
+def _reap() -> dict[int, int]:
+    ended = {}
+    with contextlib.suppress(ChildProcessError):
+        while (child := os.waitpid(-1, os.WNOHANG))[0]:
+            ended[child[0]] = os.waitstatus_to_exitcode(child[1])
+    return ended
+
+
+def _end_as(status: int) -> int:
+    if status >= 0:
+        return status
+    import resource
+
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # ours would overwrite the job's
+    if -status != signal.SIGKILL:
+        signal.signal(-status, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, {-status})
+    os.kill(os.getpid(), -status)
+    return 128 - status  # a container's first process cannot signal itself

@@ -1,0 +1,131 @@
+"""`whoami`, `env` and `exec` against real `serve` processes."""
+
+import contextlib
+import json
+import subprocess
+from urllib.parse import urlsplit
+
+import pytest
+
+from tests.running import COMMAND, Service, eventually
+from tpu_discovery import Client, NotFound
+from tpu_discovery._frameworks import FRAMEWORKS
+
+NODE = "projects/p/locations/us-central2-b/nodes/train"
+ADDRESSES = ["127.0.0.3", "127.0.0.2"]
+
+
+@pytest.fixture
+def serve(emulator):
+    with contextlib.ExitStack() as stack:
+
+        def start(**options):
+            source = ("--project", "p", "--api-endpoint", emulator.grpc_url, "--refresh", 0.1)
+            service = stack.enter_context(Service(*source, **options))
+            eventually(lambda: service.get("/readyz").status == 200)
+            return service
+
+        yield start
+
+
+@pytest.fixture
+def job():
+    """Start a job that runs until it reads a line, and return once it is running."""
+    with contextlib.ExitStack() as stack:
+
+        def start(service, *arguments):
+            flags = ["--framework", "jax", "--stop-on-loss", "--url", service.url]
+            line = [COMMAND, "exec", *arguments, *flags, "--", "sh", "-c", "echo $TPU_WORKER_ID; read line"]
+            streams = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+            process = stack.enter_context(subprocess.Popen(line, text=True, **streams))
+            stack.callback(process.kill)
+            assert process.stdout.readline() == "1\n"
+            return process
+
+        yield start
+
+
+def await_warning(process, words):
+    assert any(words in line for line in process.stderr)
+
+
+def test_the_client_and_the_service_give_the_same_variables(serve, cloud):
+    cloud.create(NODE, addresses=ADDRESSES)
+    cloud.create(f"{NODE}-b", addresses=["127.0.0.9", "127.0.0.5", "127.0.0.7"])
+    service = serve()
+    for framework in FRAMEWORKS:
+        served = service.get(f"/tpus/train,train-b/env?framework={framework}&rank=3&port=7&megascale_port=9")
+        local = Client(service.url).env(
+            "train,train-b", framework=framework, rank=3, port=7, megascale_port=9
+        )
+        assert (local, local["MEGASCALE_SLICE_ID"]) == (served.json, "1")
+
+
+def test_a_worker_needs_no_name(serve, cloud, job):
+    cloud.create(NODE, addresses=["other.invalid", "127.0.0.1"])
+    for zone, address in (("us-west4-a", "127.0.0.8"), ("us-east5-b", "127.0.0.9")):
+        cloud.create(NODE.replace("us-central2-b", zone), addresses=[address])
+    service = serve()
+    printed = subprocess.check_output([COMMAND, "whoami", "--json", "--url", service.url])
+    assert json.loads(printed) == service.get("/whoami").json
+    assert json.loads(printed)["rank"] == 1
+    process = job(service)
+    eventually(lambda: service.get("/metrics").text.count("tpu_discovery_waiters 1"))
+    cloud.preempt(NODE)
+    assert process.wait(30) == 5
+
+
+def test_a_host_outside_the_tpu_is_told_the_fix(serve, cloud):
+    cloud.create(NODE, addresses=["a.invalid", "b.invalid"])
+    client = Client(serve().url)
+    with pytest.raises(NotFound, match="Run this on a worker"):
+        client.env("train", framework="jax")
+    with pytest.raises(NotFound, match="give a TPU's name"):
+        client.whoami()
+
+
+@pytest.mark.parametrize(
+    ("lose", "cause"),
+    [
+        (lambda cloud: cloud.preempt(NODE), "PREEMPTED"),
+        (lambda cloud: cloud.delete(NODE), "No TPU named"),
+        (lambda cloud: cloud.create(NODE, addresses=ADDRESSES), "recreated"),
+        (lambda cloud: cloud.create(NODE, state="CREATING", workers=0), "recreated"),
+    ],
+    ids=["preempted", "deleted", "replaced", "being-recreated"],
+)
+def test_a_loss_stops_the_job(serve, cloud, job, lose, cause):
+    cloud.create(NODE, addresses=ADDRESSES)
+    process = job(serve(), "train", "--rank", "1")
+    lose(cloud)
+    assert process.wait(30) == 5
+    assert cause in process.stderr.read()
+
+
+def test_a_job_outlives_ill_health_an_outage_and_a_restart(serve, cloud, job):
+    cloud.create(NODE, addresses=ADDRESSES)
+    first = serve()
+    process = job(first, "train", "--rank", "1")
+    cloud.update(NODE, health="UNHEALTHY_MAINTENANCE")
+    eventually(lambda: first.get("/tpus/train/master").code == "unhealthy")
+    first.stop()
+    await_warning(process, "The job runs on")
+    second = serve(bind=urlsplit(first.url).netloc)
+    eventually(lambda: second.get("/metrics").text.count("tpu_discovery_waiters 1"))
+    assert process.poll() is None
+    cloud.preempt(NODE)
+    assert process.wait(30) == 5
+
+
+def test_a_job_from_fallback_is_protected_once_the_service_is_back(serve, cloud, job, monkeypatch):
+    cloud.create(NODE, addresses=ADDRESSES)
+    first = serve()
+    first.stop()
+    monkeypatch.setenv("TPU_NAME", "train")
+    monkeypatch.setenv("TPU_WORKER_HOSTNAMES", ",".join(ADDRESSES))
+    monkeypatch.setenv("TPU_WORKER_ID", "1")
+    process = job(first)
+    serve(bind=urlsplit(first.url).netloc)
+    await_warning(process, "watched from now on")
+    cloud.create(NODE, addresses=ADDRESSES)
+    assert process.wait(30) == 5
