@@ -11,7 +11,7 @@ from google.cloud import tpu_v2
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tpu_discovery_service.fleet.scope import Scope
+from tpu_discovery_service.fleet.scope import Kind, Scope
 from tpu_discovery_service.fleet.tpu import Worker
 from tpu_discovery_service.sources import SourceError, inventory_text
 from tpu_discovery_service.sources.inventory import InventorySource
@@ -84,7 +84,7 @@ def inventory(tmp_path):
 
 def test_the_scope_is_a_record_of_the_past(tmp_path):
     assert InventorySource(tmp_path).scope == Scope(
-        name=f"inventory:{tmp_path}", source="inventory", live=False
+        name=f"inventory:{tmp_path}", source="inventory", kind=Kind.RECORD
     )
 
 

@@ -54,6 +54,8 @@ def test_the_description(fleet):
         "source": "cloud-tpu",
         "project": PROJECT,
         "zone": ZONE,
+        "namespace": None,
+        "group": None,
         "status": "ready",
         "state": "READY",
         "health": "HEALTHY",

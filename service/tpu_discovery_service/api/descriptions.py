@@ -14,6 +14,8 @@ def summary(selection: Selection) -> dict[str, object]:
         "source": _shared(slices, "source"),
         "project": _shared(slices, "project"),
         "zone": _shared(slices, "zone"),
+        "namespace": _shared(slices, "namespace"),
+        "group": _shared(slices, "group"),
         "status": worst.status,
         "state": worst.state,
         "health": worst.health,

@@ -359,7 +359,7 @@ components:
       name: source
       in: query
       description: Only TPUs from this source.
-      schema: {type: string, enum: [cloud-tpu, inventory]}
+      schema: {type: string, enum: [cloud-tpu, inventory, kubernetes]}
     status:
       name: status
       in: query
@@ -495,6 +495,8 @@ components:
         source: &text {type: [string, "null"]}
         project: *text
         zone: *text
+        namespace: *text
+        group: *text
         status: {$ref: "#/components/schemas/Status"}
         state: {type: string, description: Upstream's word.}
         health: *text

@@ -13,10 +13,13 @@ from tpu_discovery._version import __version__
 from ..cache.refresher import Refresher
 from ..fleet.listing import ScopeState
 from ..fleet.refusals import trouble
+from ..fleet.scope import Kind
 from ..fleet.snapshot import Snapshot
 from .problems import problem
 from .query import Query
 from .tpus import text
+
+_BESIDE_TPUS = (Kind.REQUESTS, Kind.NODE_POOLS)  # a replica that has only these resolves nothing
 
 
 def blueprint(refresher: Refresher, registry: CollectorRegistry) -> Blueprint:
@@ -40,7 +43,8 @@ def blueprint(refresher: Refresher, registry: CollectorRegistry) -> Blueprint:
 
     @routes.get("/readyz")
     def readyz() -> Response:
-        states = store.snapshot.states
+        states = list(store.snapshot.states)
+        states = [state for state in states if state.scope.kind not in _BESIDE_TPUS] or states
         if any(state.listing for state in states):
             return text("ok")
         code, detail = trouble(states[0])
@@ -68,7 +72,7 @@ def _scope(snapshot: Snapshot, state: ScopeState, now: float) -> dict[str, objec
         "zone": state.scope.zone,
         "freshness": freshness,
         "age": listing and round(now - listing.started, 3),
-        "count": listing and sum(1 for _ in listing),
+        "count": listing and listing.count,
         "error": None if freshness == "fresh" else {"code": code, "detail": detail},
     }
 

@@ -69,7 +69,12 @@ def _refused(error: Refused) -> Response:
 
 
 def _near_matches(name: str, states: Sequence[ScopeState]) -> list[str]:
-    names = {other for state in states if state.listing for other in state.listing.by_name} - {name}
+    names = {
+        other
+        for state in states
+        if state.listing
+        for other in (*state.listing.by_name, *state.listing.groups)
+    } - {name}
     matches = process.extract(
         name,
         sorted(names),

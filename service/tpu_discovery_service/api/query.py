@@ -19,7 +19,7 @@ PLACE = ("project", "zone", "namespace", "source")
 TERMS = ("network", "port", "allow", "max_age", "generation", "wait")
 FILTER = (*PLACE, "status", "accelerator_type", "label")
 
-_SOURCES = ("cloud-tpu", "inventory")
+_SOURCES = ("cloud-tpu", "inventory", "kubernetes")
 
 
 def names(text: str) -> tuple[str, ...]:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from ..fleet.listing import after_reading
 from ..fleet.scope import Failure, Reading
-from ..sources import Source, SourceError
+from ..sources import Source, SourceError, Watching
 from .report import Report
 from .schedule import Schedule
 from .store import Store
@@ -33,6 +33,8 @@ class Poller:
         self._thread = threading.Thread(target=self._run, name=self.scope.name, daemon=True)
 
     def start(self) -> None:
+        if isinstance(self._source, Watching):
+            self._source.watch(self._hear_news)
         self._thread.start()
 
     def stop(self) -> None:
@@ -40,6 +42,8 @@ class Poller:
         with self._wake:
             self._stopping = True
             self._wake.notify()
+        if isinstance(self._source, Watching):
+            self._source.close()
 
     @property
     def alive(self) -> bool:
@@ -82,6 +86,11 @@ class Poller:
             self._schedule.end(now, failed=isinstance(outcome, Failure))
         self._store.announce()
         self._report.refreshed(before, after, now - started)
+
+    def _hear_news(self) -> None:
+        with self._wake:
+            self._schedule.hear_news()
+            self._wake.notify()
 
     def _read(self) -> Reading | Failure:
         try:

@@ -62,9 +62,8 @@ def _log_tpus(before: _States, after: _States) -> None:
     if listing is None or _digests(before) == _digests(after):
         return
     if before[0].listing is None:
-        count = sum(1 for _ in listing)
-        fields = {"event": "scope_loaded", "scope": name, "tpus": count}
-        _log.info("Listed %d TPU%s in %s", count, "s" * (count != 1), name, extra={"fields": fields})
+        fields = {"event": "scope_loaded", "scope": name, "count": listing.count}
+        _log.info("Listed %d in %s", listing.count, name, extra={"fields": fields})
         return
     earlier, present = (
         (tpu for state in states for tpu in state.listing or ()) for states in (before, after)

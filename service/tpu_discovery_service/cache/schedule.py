@@ -4,6 +4,7 @@ import math
 import random
 
 EARLY_GAP = 1.0  # seconds between two early refreshes of a scope
+NEWS_GAP = 0.1  # seconds from a refresh to the next, for a source that watches and has news
 MOST_INTERVALS = 6  # the longest back-off
 
 
@@ -16,9 +17,13 @@ class Schedule:
         self._last_early = -math.inf
         self._early_wanted = False
         self._failures = 0
+        self._news = False
+        self._rested = -math.inf
 
     @property
     def due(self) -> float:
+        if self._news:
+            return min(self._regular, self._rested)
         return min(self._regular, self._last_early + EARLY_GAP) if self._early_wanted else self._regular
 
     def ask_early(self) -> bool:
@@ -26,13 +31,19 @@ class Schedule:
         self._early_wanted = not self._failures
         return self._early_wanted
 
+    def hear_news(self) -> None:
+        """Reading a source that watches asks nothing of upstream, so back-off does not apply."""
+        self._news = True
+
     def begin(self, now: float) -> None:
+        self._news = False
         if now < self._regular:
             self._last_early = now
         self._early_wanted = False
 
     def end(self, now: float, *, failed: bool) -> None:
         self._failures = min(self._failures + 1, MOST_INTERVALS) if failed else 0
+        self._rested = now + NEWS_GAP
         self._early_wanted &= not failed
         intervals = min(2**self._failures, MOST_INTERVALS)
         # Jitter keeps replicas out of step. It only shortens, so the stated bounds hold.

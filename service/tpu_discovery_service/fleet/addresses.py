@@ -9,7 +9,7 @@ from tpu_discovery._addresses import join_endpoint
 from . import refusals
 from .finding import Code, Finding, Refusal
 from .lookup import join, look_up_each, most_final
-from .scope import Place
+from .scope import Kind, Place
 from .selection import Selection
 from .snapshot import Snapshot
 from .tpu import Status, Tpu
@@ -74,7 +74,8 @@ def _qualified(refusal: Refusal, snapshot: Snapshot, now: float, place: Place) -
     """
     if refusal.code is not Code.GONE:
         return refusal
-    unknown = [state for state in snapshot.covering(place) if not snapshot.usable(state, now)]
+    states = [state for state in snapshot.covering(place) if state.scope.kind is not Kind.REQUESTS]
+    unknown = [state for state in states if not snapshot.usable(state, now)]
     return refusals.maybe_elsewhere(refusal, unknown) if unknown else refusal
 
 

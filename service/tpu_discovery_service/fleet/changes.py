@@ -28,4 +28,4 @@ def changes(before: Iterable[Tpu], after: Iterable[Tpu]) -> Iterator[Change]:
 
 
 def _identity(tpu: Tpu) -> tuple[str | None, ...]:
-    return tpu.name, tpu.project, tpu.zone, tpu.namespace
+    return tpu.name, tpu.project, tpu.project and tpu.zone, tpu.namespace, tpu.group

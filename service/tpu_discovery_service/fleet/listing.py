@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
 
-from .scope import Failure, Place, Reading, Scope
+from .node_pool import NodePool
+from .scope import Failure, Kind, Place, Reading, Scope
 from .tpu import Tpu, digest
 
 
@@ -18,22 +19,39 @@ class Listing:
     ended: float
     digest: str
     """Equal just for equal content."""
+    node_pools: tuple[NodePool, ...] = ()
 
     @classmethod
-    def of(cls, tpus: Iterable[Tpu], started: float, ended: float) -> Self:
+    def of(cls, tpus: Iterable[Tpu], started: float, ended: float, pools: tuple[NodePool, ...] = ()) -> Self:
         by_name: dict[str, tuple[Tpu, ...]] = {}
         for tpu in tpus:
             by_name[tpu.name] = (*by_name.get(tpu.name, ()), tpu)
-        return cls(
-            by_name, started, ended, digest(*(tpu.digest for twins in by_name.values() for tpu in twins))
-        )
+        content = digest(pools, *(tpu.digest for twins in by_name.values() for tpu in twins))
+        return cls(by_name, started, ended, content, pools)
 
     def __iter__(self) -> Iterator[Tpu]:
         return (tpu for twins in self.by_name.values() for tpu in twins)
 
+    @property
+    def count(self) -> int:
+        return sum(map(len, self.by_name.values())) + len(self.node_pools)
+
     @cached_property
     def names_digest(self) -> str:
-        return digest(*self.by_name)
+        return digest(*self.by_name, *self.groups)
+
+    @cached_property
+    def groups(self) -> Mapping[str, list[list[Tpu]]]:
+        """For each name, the groups that have it, each as its slices in order."""
+        slices: dict[tuple[str, str | None, str | None], list[Tpu]] = {}
+        for tpu in self:
+            if tpu.group and tpu.slice is not None:
+                # The slices of a JobSet may be in several zones; a queued resource is in one.
+                slices.setdefault((tpu.group, tpu.namespace, tpu.project and tpu.zone), []).append(tpu)
+        groups: dict[str, list[list[Tpu]]] = {}
+        for (name, _, _), members in slices.items():
+            groups.setdefault(name, []).append(sorted(members, key=lambda tpu: tpu.slice or 0))
+        return groups
 
 
 @dataclass(frozen=True)
@@ -55,10 +73,18 @@ class ScopeState:
     def covers(self, place: Place) -> bool:
         """Whether a TPU at that place could be in this scope."""
         scope = self.scope
+        if scope.kind is Kind.CLUSTER:
+            fits = place.project is None and (
+                scope.namespace is None or place.namespace in (None, scope.namespace)
+            )
+        else:
+            fits = place.namespace is None and (
+                scope.project is None or place.project in (None, scope.project)
+            )
         return (
-            place.source in (None, scope.source)
-            and place.namespace is None
-            and (scope.project is None or place.project in (None, scope.project))
+            fits
+            and scope.kind is not Kind.NODE_POOLS
+            and place.source in (None, scope.source)
             and (place.zone is None or self.covers_zone(place.zone))
         )
 
@@ -78,7 +104,8 @@ def after_reading(
         zone for zone in reading.unreachable if not _within_any(zone, reading.unreachable - {zone})
     )
     reached = [tpu for tpu in reading.tpus if not _within_any(tpu.zone, lost)] if lost else reading.tpus
-    whole = ScopeState(before[0].scope, Listing.of(reached, started, now), split_off=lost)
+    listing = Listing.of(reached, started - reading.age, now, reading.node_pools)
+    whole = ScopeState(before[0].scope, listing, split_off=lost)
     return (whole, *(_unreachable(before, zone, now) for zone in sorted(lost)))
 
 

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 
 from . import refusals
+from .candidates import Candidate, candidates, listed
 from .finding import Code, Finding, Refusal
 from .listing import ScopeState
-from .scope import Place
+from .scope import Kind, Place
 from .selection import Selection
 from .snapshot import Snapshot
-from .tpu import Status, Tpu
 
 _MOST_FINAL_FIRST = tuple(Code)
 
@@ -47,57 +47,41 @@ def most_final(refused: Sequence[Refusal]) -> Refusal | None:
 def _look_up(
     snapshot: Snapshot, now: float, name: str, place: Place, states: list[ScopeState]
 ) -> Finding[Selection]:
-    listed = [
-        (state, tpu)
-        for state in states
-        if state.listing
-        for tpu in state.listing.by_name.get(name, ())
-        if place.holds(tpu)
-    ]
-    candidates = [(state, tpu) for state, tpu in listed if not snapshot.outranked(state, tpu)]
-    living = [(state, tpu) for state, tpu in candidates if tpu.status is not Status.GONE]
-    rivals = [
-        pair
-        for pair in candidates
-        if pair[1].status is not Status.GONE or any(_may_record(*each, *pair) for each in living)
-    ]
+    found = candidates(snapshot, now, name, place, states)
+    living = [each for each in found if each.living]
+    rivals = [each for each in found if each.living or any(_may_record(other, each) for other in living)]
     if len(rivals) > 1:
-        return Finding(refusals.ambiguous(name, [tpu for _, tpu in rivals]), rests_on=[s for s, _ in rivals])
-    missed_in = [] if living else [state.scope for state in states]
-    usable = [(state, tpu) for state, tpu in living or candidates if snapshot.usable(state, now)]
+        refusal = refusals.ambiguous(name, [each.tpu for each in rivals])
+        return Finding(refusal, rests_on=[each.states[0] for each in rivals])
+    scopes = [state.scope for state in states]
+    usable = [each for each in living or found if all(snapshot.usable(state, now) for state in each.states)]
     if usable:
-        state, tpu = max(usable, key=lambda pair: pair[1].created or "")
-        return Finding(Selection(name, (tpu,)), tpu.digest, [state], missed_in)
-    if living:
-        return Finding(refusals.unreadable(name, [living[0][0]]))
+        chosen = max(usable, key=lambda each: each.tpu.created or "")
+        content = tuple(tpu.digest for tpu in chosen.selection.slices)
+        return Finding(chosen.selection, content, chosen.states, [] if living else scopes)
+    if found:
+        expired = [state for state in (living or found)[0].states if not snapshot.usable(state, now)]
+        return Finding(refusals.unreadable(name, expired))
     readable = [state for state in states if snapshot.usable(state, now)]
-    # A refusal suggests near matches, so it depends on the other names too.
+    # A refusal suggests near matches, so its wording depends on the other names.
     names = tuple(state.listing.names_digest for state in readable if state.listing)
-    return Finding(
-        _absence(snapshot, now, name, place, states, listed), None, readable, missed_in, hints=names
-    )
+    return Finding(_absence(snapshot, now, name, place, states), None, readable, scopes, hints=names)
 
 
-def _may_record(state: ScopeState, entry: Tpu, gone_state: ScopeState, gone: Tpu) -> bool:
+def _may_record(entry: Candidate, gone: Candidate) -> bool:
     """Whether a file's entry, with a bare name or a project number, may be an old record of a gone TPU."""
-    unsure = entry.project is None or entry.project.isdigit()
-    return gone_state.scope.live and not state.scope.live and unsure and entry.zone in (None, gone.zone)
+    project = entry.tpu.project
+    unsure = entry.kind is Kind.RECORD and (project is None or project.isdigit())
+    return unsure and gone.kind is not Kind.RECORD and entry.tpu.zone in (None, gone.tpu.zone)
 
 
-def _absence(
-    snapshot: Snapshot,
-    now: float,
-    name: str,
-    place: Place,
-    states: list[ScopeState],
-    listed: list[tuple[ScopeState, Tpu]],
-) -> Refusal:
-    """ "No" if every scope that could hold the name is fresh, and otherwise "don't know"."""
+def _absence(snapshot: Snapshot, now: float, name: str, place: Place, states: list[ScopeState]) -> Refusal:
+    """Say no if every scope that could hold the name is fresh, and otherwise that it is not known."""
     fresh, blocking, excused = snapshot.witnesses(states, now)
     if blocking:
         return refusals.unreadable(name, blocking)
-    for state, tpu in listed:
-        other = snapshot.outranked(state, tpu)
-        if other and other.scope.live and snapshot.fresh(other, now):
+    for state, tpu in listed(states, name, place):
+        other = snapshot.outranked(state, tpu) if state.scope.kind is Kind.RECORD else None
+        if other and other.scope.kind is Kind.LIVE and snapshot.fresh(other, now):
             return refusals.only_on_record(name, state, other)
-    return refusals.not_found(name, place, fresh, excused)
+    return refusals.not_found(name, place, fresh, excused, {state.scope.kind for state in snapshot.states})

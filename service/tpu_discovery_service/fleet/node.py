@@ -33,6 +33,9 @@ class Node:
     """Every entry of `networkEndpoints`, in order."""
     interfaces: int = 1
     """How many entries each worker has among the endpoints: one for each of `networkConfigs`."""
+    request: str | None = None
+    """The id of the queued resource that asked for it."""
+    multislice: bool = False
 
     def to_tpu(self, source: str) -> Tpu:
         workers = self.endpoints[:: self.interfaces]
@@ -62,6 +65,8 @@ class Node:
             spot=self.spot,
             labels=tuple(sorted(self.labels)),
             created=self.created,
+            group=self.request,
+            multislice=self.multislice,
             complete=enough and not (gap or hidden),
             workers=tuple(Worker(None, worker.port) for worker in workers) if hidden else workers,
         )

@@ -1,26 +1,36 @@
 """The words of each refusal: its cause and its fix."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import asdict, replace
 
 from .finding import Code, Refusal
 from .listing import ScopeState
-from .scope import Place
+from .scope import Kind, Place
 from .tpu import Status, Tpu
 
+_SOURCES = {
+    Kind.LIVE: "the Cloud TPU API (--project)",
+    Kind.CLUSTER: "Kubernetes (--kubeconfig, --in-cluster)",
+}
 _NARROW = "Narrow the request by project, zone, namespace or source."
 _MOST_NAMED = 8  # scopes or places in one sentence; the JSON members have them all
 
 
 def not_found(
-    name: str, place: Place, checked: Sequence[ScopeState], unchecked: Sequence[ScopeState]
+    name: str,
+    place: Place,
+    checked: Sequence[ScopeState],
+    unchecked: Sequence[ScopeState],
+    on: Collection[Kind],
 ) -> Refusal:
     where = f" with {_narrowing(place)}" if place != Place() else ""
     detail = f"No TPU named {name!r}{where} is in {_scope_names(checked)}."
     if not checked:
         detail = f"This service lists no TPUs{where}, so it does not know {name!r}."
     if unchecked:
-        detail += f" Access to {_scope_names(unchecked)} is denied, so that was not checked."
+        detail += f" {_scope_names(unchecked)} cannot be read, and was not checked."
+    if off := [words for kind, words in _SOURCES.items() if kind not in on]:
+        detail += f" Sources that are off: {', '.join(off)}."
     detail += " Check the name, project and zone; /scopes shows what is listed."
     return Refusal(Code.NOT_FOUND, detail, name, _scope_members(checked, unchecked))
 
@@ -57,12 +67,17 @@ def too_old(name: str, max_age: float) -> Refusal:
 
 
 def ambiguous(name: str, tpus: Sequence[Tpu]) -> Refusal:
-    places = list(map(_place, tpus))
+    places = list(map(Place.of, tpus))
     fix = _NARROW
     if len(set(places)) < len(places):
         fix = "Rename one of them, or give each its full name in the inventory."
     detail = f"{name!r} is in {len(tpus)} places: {_some(map(_narrowing, places), '; ')}. {fix}"
-    return Refusal(Code.AMBIGUOUS, detail, name, (("candidates", tuple(map(_candidate, tpus))),))
+    return Refusal(
+        Code.AMBIGUOUS,
+        detail,
+        name,
+        (("candidates", tuple(_candidate(tpu) | {"name": name} for tpu in tpus)),),
+    )
 
 
 def shared_address(address: str, workers: Sequence[tuple[Tpu, int]]) -> Refusal:
@@ -70,6 +85,21 @@ def shared_address(address: str, workers: Sequence[tuple[Tpu, int]]) -> Refusal:
     detail = f"{address} matches {named}. {_NARROW} Or give the TPU's name and the rank."
     candidates = tuple(_candidate(tpu) | {"worker": index} for tpu, index in workers)
     return Refusal(Code.AMBIGUOUS, detail, None, (("candidates", candidates),))
+
+
+def rank_unknown(tpu: Tpu, other: Tpu) -> Refusal:
+    detail = (
+        f"The ranks in {tpu.group!r} are not known until {other.name!r} has its workers. Ask again later."
+    )
+    return Refusal(Code.NOT_READY, detail, tpu.group, (("state", other.state),))
+
+
+def group_unknown(tpu: Tpu) -> Refusal:
+    detail = (
+        f"{tpu.name!r} is one slice of {tpu.group!r}, which the service cannot see, so the rank is not known."
+        " Give the slices' names as a list, or see /scopes."
+    )
+    return Refusal(Code.UNAVAILABLE, detail, tpu.name)
 
 
 def no_worker(address: str) -> Refusal:
@@ -82,7 +112,8 @@ def no_worker(address: str) -> Refusal:
 def by_status(tpu: Tpu) -> Refusal:
     because = f" ({tpu.reason.rstrip('.')})" if tpu.reason else ""
     if tpu.status is Status.GONE:
-        return _about(tpu, Code.GONE, f"is {tpu.state}{because}. Create it again, or use another TPU.")
+        fix = tpu.advice or "Create it again, or use another TPU."
+        return _about(tpu, Code.GONE, f"is {tpu.state}{because}. {fix}")
     if tpu.status is Status.UNHEALTHY:
         fix = (
             "Wait for it to recover, or ask with allow=unhealthy."
@@ -91,7 +122,7 @@ def by_status(tpu: Tpu) -> Refusal:
         )
         return _about(tpu, Code.UNHEALTHY, f"is {tpu.state} but {tpu.health}{because}. {fix}")
     fix = "Start it, then ask again." if tpu.state == "STOPPED" else "Ask again when it is ready."
-    return _about(tpu, Code.NOT_READY, f"is not ready: it is {tpu.state}{because}. {fix}")
+    return _about(tpu, Code.NOT_READY, f"is not ready: it is {tpu.state}{because}. {tpu.advice or fix}")
 
 
 def replaced(name: str, tpu: Tpu, wanted: str, actual: str) -> Refusal:
@@ -136,12 +167,8 @@ def _scope_members(
     )
 
 
-def _place(tpu: Tpu) -> Place:
-    return Place(source=tpu.source, project=tpu.project, zone=tpu.zone, namespace=tpu.namespace)
-
-
 def _candidate(tpu: Tpu) -> dict[str, object]:
-    return {"name": tpu.name, **asdict(_place(tpu)), "status": tpu.status}
+    return {"name": tpu.name, **asdict(Place.of(tpu)), "status": tpu.status}
 
 
 def _narrowing(place: Place) -> str:

@@ -1,7 +1,10 @@
 """Scopes, and what one attempt to list a scope can yield."""
 
 from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Self
 
+from .node_pool import NodePool
 from .tpu import Tpu
 
 
@@ -14,6 +17,10 @@ class Place:
     zone: str | None = None
     namespace: str | None = None
 
+    @classmethod
+    def of(cls, tpu: Tpu) -> Self:
+        return cls(source=tpu.source, project=tpu.project, zone=tpu.zone, namespace=tpu.namespace)
+
     def holds(self, tpu: Tpu) -> bool:
         return (
             self.source in (None, tpu.source)
@@ -23,17 +30,31 @@ class Place:
         )
 
 
+class Kind(Enum):
+    LIVE = auto()
+    """The nodes that a project has now."""
+    RECORD = auto()
+    """A record of the past, such as a file. A live scope outranks it wherever they overlap."""
+    REQUESTS = auto()
+    """Placeholders for nodes that were asked for. A failure to list them never affects a node."""
+    CLUSTER = auto()
+    """Slices that have a namespace, and no project."""
+    NODE_POOLS = auto()
+    """No TPUs at all."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Scope:
-    """One thing to list: a project's nodes in a zone or in every zone, or an inventory file."""
+    """One thing to list: a project's nodes or queued resources, an inventory file, or a cluster."""
 
     name: str
     source: str
     project: str | None = None
     zone: str | None = None
     """None where the scope can hold TPUs of any zone."""
-    live: bool = True
-    """False for a record of the past, such as a file. A live scope outranks it wherever they overlap."""
+    namespace: str | None = None
+    """None where a cluster's scope can hold TPUs of any namespace."""
+    kind: Kind = Kind.LIVE
 
 
 @dataclass(frozen=True)
@@ -42,6 +63,9 @@ class Reading:
 
     tpus: tuple[Tpu, ...]
     unreachable: frozenset[str] = frozenset()
+    age: float = 0
+    """For a source that watches: the seconds since it last knew itself to be up to date."""
+    node_pools: tuple[NodePool, ...] = ()
 
 
 @dataclass(frozen=True)

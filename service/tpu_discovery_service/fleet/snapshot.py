@@ -4,8 +4,9 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from . import precedence
 from .listing import Listing, ScopeState
-from .scope import Place
+from .scope import Kind, Place
 from .tpu import Tpu
 
 
@@ -52,14 +53,10 @@ class Snapshot:
     def witnesses(
         self, states: Sequence[ScopeState], now: float
     ) -> tuple[list[ScopeState], list[ScopeState], list[ScopeState]]:
-        """For a thing that none of the states has: those that say no, those that cannot say, and the excused.
-
-        A scope that has been denied since start-up is excused, as long as another works.
-        """
+        """For a thing that none has: the states that say no, those that cannot say, and the excused."""
         fresh = [state for state in states if self.fresh(state, now)]
         unknown = [state for state in states if not self.fresh(state, now)]
-        excused = [state for state in unknown if fresh and state.denied_since_start]
-        return fresh, [state for state in unknown if not (fresh and state.denied_since_start)], excused
+        return fresh, *excuse(unknown, fresh)
 
     def freshness(self, state: ScopeState, now: float) -> str:
         if state.listing is None:
@@ -79,20 +76,8 @@ class Snapshot:
         return min((moment for moment in moments if moment > now), default=math.inf)
 
     def outranked(self, state: ScopeState, tpu: Tpu) -> ScopeState | None:
-        """The other scope that speaks for this TPU, if one does.
-
-        A live scope speaks for all of its project and zone, even where it lacks the TPU or has expired:
-        otherwise a file would bring a deleted TPU back. It steps aside only if it has never worked.
-        Among files, the first speaks.
-        """
-        if state.scope.live or tpu.project is None:
-            return None
-        for other in self.states:
-            speaks = other.scope.live and (other.listing or not other.failure)
-            if speaks and other.scope.project == tpu.project and other.covers_zone(tpu.zone):
-                return other
-        first = next(other for other in self.states if _has_twin(other, tpu))
-        return None if first is state else first
+        """The other scope that speaks for this TPU, if one does."""
+        return precedence.outranked(self.states, state, tpu)
 
     def tpus(self, now: float) -> Iterator[Tpu]:
         """Each TPU of the usable listings, once."""
@@ -100,6 +85,16 @@ class Snapshot:
             yield from (tpu for tpu in self.usable(state, now) or () if not self.outranked(state, tpu))
 
 
-def _has_twin(state: ScopeState, tpu: Tpu) -> bool:
-    twins = state.listing.by_name.get(tpu.name, ()) if state.listing else ()
-    return any((twin.project, twin.zone) == (tpu.project, tpu.zone) for twin in twins)
+def excuse(
+    failing: Sequence[ScopeState], working: Sequence[ScopeState]
+) -> tuple[list[ScopeState], list[ScopeState]]:
+    """Part the failing scopes into those that stand in the way of a "no", and those that do not.
+
+    Requests never do. Nor does a scope that has been denied since start-up, as long as another works.
+    """
+    another = any(state.scope.kind is not Kind.REQUESTS for state in working)
+
+    def excused(state: ScopeState) -> bool:
+        return state.scope.kind is Kind.REQUESTS or (another and state.denied_since_start)
+
+    return [state for state in failing if not excused(state)], list(filter(excused, failing))

@@ -7,7 +7,7 @@ from . import refusals
 from .finding import Finding
 from .listing import ScopeState
 from .scope import Place
-from .snapshot import Snapshot
+from .snapshot import Snapshot, excuse
 from .tpu import Status, Tpu
 
 
@@ -38,7 +38,7 @@ def survey(snapshot: Snapshot, now: float, wanted: Filter) -> Finding[Survey]:
     states = snapshot.covering(wanted.place)
     readable = [state for state in states if snapshot.usable(state, now)]
     unchecked = [state for state in states if not snapshot.usable(state, now)]
-    blocking = [state for state in unchecked if not (readable and state.denied_since_start)]
+    blocking, _ = excuse(unchecked, readable)
     if blocking and not any(map(wanted.passes, snapshot.tpus(now))):
         return Finding(refusals.unreadable(None, blocking))
 

@@ -44,6 +44,8 @@ class Tpu:
     state: str
     health: str | None = None
     reason: str | None = None
+    advice: str | None = None
+    """What to do about the status, where the usual advice would not do."""
     generation: str
     accelerator_type: str | None = None
     topology: str | None = None
@@ -53,6 +55,14 @@ class Tpu:
     spot: bool = False
     labels: tuple[tuple[str, str], ...] = ()
     created: str | None = None
+    group: str | None = None
+    """The queued resource or JobSet that it belongs to."""
+    slice: int | None = None
+    """Its position in the group. A listing that gives this has every slice of the group, ready or not."""
+    multislice: bool = False
+    """Upstream says that the group has other slices."""
+    due: bool = False
+    """It stands for a node that should exist by now."""
     complete: bool
     """Every worker is listed and has an address."""
     workers: tuple[Worker, ...] = field(default=(), repr=False)

@@ -4,9 +4,11 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 from . import refusals
+from .candidates import Candidate, group
 from .finding import Finding
 from .listing import ScopeState
 from .scope import Place
+from .selection import Selection
 from .snapshot import Snapshot
 from .tpu import Tpu
 
@@ -39,7 +41,30 @@ def whoami(snapshot: Snapshot, now: float, addresses: Collection[str], place: Pl
     state, tpu, index = matches[0]
     if not snapshot.fresh(state, now):
         return Finding(refusals.unreadable(shown, [state]), rests_on=[state])
-    return Finding(Identity(tpu.name, tpu.zone, tpu.project, 0, index, index), rests_on=[state])
+    whole = _group_of(snapshot, now, tpu)
+    if whole is None and tpu.multislice:
+        return Finding(refusals.group_unknown(tpu), rests_on=[state])
+    return _identify(whole or Candidate(Selection(tpu.name, (tpu,)), (state,)), tpu, index)
+
+
+def _group_of(snapshot: Snapshot, now: float, tpu: Tpu) -> Candidate | None:
+    groups = (
+        group(snapshot, tpu.group, state, members)
+        for state in snapshot.states
+        if tpu.group and state.listing and snapshot.fresh(state, now)
+        for members in state.listing.groups.get(tpu.group, ())
+    )
+    return next((each for each in groups if any(one is tpu for one in each.selection.slices)), None)
+
+
+def _identify(whole: Candidate, tpu: Tpu, worker: int) -> Finding[Identity]:
+    slices = whole.selection.slices
+    before = slices[: slices.index(tpu)]
+    if partial := next((each for each in before if not each.complete), None):
+        return Finding(refusals.rank_unknown(tpu, partial), rests_on=whole.states)
+    rank = sum(len(each.workers) for each in before) + worker
+    identity = Identity(whole.selection.name, tpu.zone, tpu.project, len(before), worker, rank)
+    return Finding(identity, rests_on=whole.states)
 
 
 def _workers_at(tpu: Tpu, addresses: Collection[str]) -> Iterator[int]:

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from tpu_discovery._errors import InvalidRequest
 
 from ..sources import Source, SourceError
-from ..sources.endpoint import Endpoint
+from ..sources.endpoint import DiscoveryUrl, Endpoint
 from .settings import Settings
 
 _log = logging.getLogger(__name__)
@@ -31,9 +31,16 @@ def open_files(settings: Settings) -> list[Source]:
 
 def _cloud_tpu(settings: Settings) -> Iterator[Source]:
     for project in settings.projects:
-        from ..sources.cloud_tpu import CloudTpuSource
+        for zone in settings.zones or [None]:
+            yield from _project(settings.api, project, zone)
 
-        yield from (CloudTpuSource(settings.api, project, zone) for zone in settings.zones or [None])
+
+def _project(api: Endpoint | DiscoveryUrl, project: str, zone: str | None) -> Iterator[Source]:
+    from ..sources.cloud_tpu import CloudTpuSource
+    from ..sources.queued_resources import QueuedResourceSource
+
+    yield CloudTpuSource(api, project, zone)
+    yield QueuedResourceSource(api, project, zone)
 
 
 def _inventories(settings: Settings) -> Iterator[Source]:
@@ -48,10 +55,9 @@ def _demo(settings: Settings, stack: ExitStack) -> Iterator[Source]:
         return
     from ..emulator import demo
     from ..emulator.server import Emulator
-    from ..sources.cloud_tpu import CloudTpuSource
 
     emulator = stack.enter_context(Emulator())
     demo.populate(emulator.cloud)
     fields = {"event": "emulator_listening", "url": emulator.url}
     _log.info("The demo's emulator is at %s", emulator.url, extra={"fields": fields})
-    yield CloudTpuSource(Endpoint.parse(emulator.grpc_url), demo.PROJECT, None)
+    yield from _project(Endpoint.parse(emulator.grpc_url), demo.PROJECT, None)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ..fleet.scope import Reading, Scope
+from ..fleet.scope import Kind, Reading, Scope
 from .inventory_cuts import Version, refuse_if_cut
 from .inventory_file import parse
 from .inventory_node import SOURCE, to_tpus
@@ -40,7 +40,7 @@ class InventorySource:
         clock: Callable[[], float] = time.monotonic,
         sleep: Callable[[float], None] = time.sleep,
     ) -> None:
-        self.scope = Scope(name=f"inventory:{path}", source=SOURCE, live=False)
+        self.scope = Scope(name=f"inventory:{path}", source=SOURCE, kind=Kind.RECORD)
         self._path = path
         self._clock = clock
         self._sleep = sleep

@@ -1,0 +1,76 @@
+"""Which scope speaks for a TPU that several list."""
+
+from collections.abc import Iterator, Sequence
+
+from .listing import ScopeState
+from .scope import Kind
+from .tpu import Status, Tpu
+
+
+def outranked(states: Sequence[ScopeState], state: ScopeState, tpu: Tpu) -> ScopeState | None:
+    """The other scope that speaks for this TPU, if one does."""
+    if tpu.project is None:
+        return None
+    if state.scope.kind is Kind.RECORD:
+        return _above_record(states, state, tpu)
+    if state.scope.kind is Kind.REQUESTS:
+        return _above_placeholder(states, state, tpu)
+    placeholders = twins(states, Kind.REQUESTS, tpu)
+    return next((other for other, twin in placeholders if _prevails(other, twin, tpu)), None)
+
+
+def twins(states: Sequence[ScopeState], kind: Kind, tpu: Tpu) -> Iterator[tuple[ScopeState, Tpu]]:
+    """The entries with this TPU's project, zone and name in the scopes of one kind."""
+    for state in states:
+        if state.scope.kind is kind and state.listing:
+            for twin in state.listing.by_name.get(tpu.name, ()):
+                if (twin.project, twin.zone) == (tpu.project, tpu.zone):
+                    yield state, twin
+
+
+def node_scope(states: Sequence[ScopeState], tpu: Tpu) -> ScopeState | None:
+    """The scope that lists the nodes of this TPU's project and zone."""
+    for state in states:
+        if (
+            state.scope.kind is Kind.LIVE
+            and state.scope.project == tpu.project
+            and state.covers_zone(tpu.zone)
+        ):
+            return state
+    return None
+
+
+def fulfils(node: Tpu, placeholder: Tpu) -> bool:
+    """Whether the node is the one that was asked for, and not another of that name."""
+    return node.group == placeholder.group or (node.group is None and placeholder.status is not Status.GONE)
+
+
+def _above_record(states: Sequence[ScopeState], state: ScopeState, tpu: Tpu) -> ScopeState | None:
+    """The API speaks for all of its project and zone, even where it lacks the TPU or has expired.
+
+    Otherwise a file would bring a deleted TPU back. It steps aside only if it has never worked.
+    Among files, the first speaks.
+    """
+    api = node_scope(states, tpu)
+    if api and (api.listing or not api.failure):
+        return api
+    first, _ = next(twins(states, Kind.RECORD, tpu))
+    return None if first is state else first
+
+
+def _above_placeholder(
+    states: Sequence[ScopeState], state: ScopeState, placeholder: Tpu
+) -> ScopeState | None:
+    for other, node in twins(states, Kind.LIVE, placeholder):
+        return None if _prevails(state, placeholder, node) else other
+    # Its nodes exist or existed, so a listing that cannot be refreshed knows less than the nodes' own.
+    return node_scope(states, placeholder) if state.failure and placeholder.due else None
+
+
+def _prevails(state: ScopeState, placeholder: Tpu, node: Tpu) -> bool:
+    """A request speaks over its node once it has ended, and over a gone namesake while it waits."""
+    if state.failure:  # a failure to list requests never affects a node
+        return False
+    if node.group == placeholder.group:
+        return placeholder.status is Status.GONE
+    return node.status is Status.GONE and placeholder.status is not Status.GONE and not placeholder.due

@@ -1,0 +1,65 @@
+"""What a queued resource means: a group, with a placeholder for each node that it asks for."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from .node import Node
+from .stockout import STOCKOUT, is_stockout
+from .tpu import Status, Tpu, digest
+
+_ENDED = frozenset({"FAILED", "SUSPENDING", "SUSPENDED", "DELETING"})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    name: str
+    state: str
+    initiator: str | None = None
+    """Who suspended it: USER or SERVICE."""
+    error_code: int = 0
+    error_message: str = ""
+    nodes: Sequence[Node]
+    """As asked for: with the request's state and creation time, and no address."""
+
+    def placeholders(self, source: str) -> list[Tpu]:
+        ordered = sorted(self.nodes, key=lambda node: _numeric(node.name))
+        return [self._placeholder(node.to_tpu(source), index) for index, node in enumerate(ordered)]
+
+    def _placeholder(self, tpu: Tpu, index: int) -> Tpu:
+        ended = self.state in _ENDED
+        return replace(
+            tpu,
+            status=Status.GONE if ended else Status.NOT_READY,
+            reason=self._reason(tpu),
+            advice=self._advice(tpu) if ended else None,
+            generation=digest(self.name, tpu.generation),
+            group=self.name,
+            slice=index,
+            due=self.state == "ACTIVE",
+        )
+
+    def _reason(self, tpu: Tpu) -> str | None:
+        if is_stockout(self.error_code, self.error_message):
+            return STOCKOUT
+        if self.state.startswith("SUSPEND"):
+            return {"USER": "suspended by a user", "SERVICE": "suspended by Google"}.get(self.initiator or "")
+        if self.state == "ACTIVE":
+            return f"its node {tpu.name} is not listed"
+        return self.error_message or (None if self.state in _ENDED else f"queued as {self.name}")
+
+    def _advice(self, tpu: Tpu) -> str | None:
+        if self.state == "DELETING":
+            return None
+        stockout = is_stockout(self.error_code, self.error_message)
+        said = f"Google says: {self.error_message.rstrip('. ')}. Try another zone. " if stockout else ""
+        return (
+            f"{said}The queued resource still holds quota until you run "
+            f"`gcloud compute tpus queued-resources delete {self.name} "
+            f"--project {tpu.project} --zone {tpu.zone}`."
+        )
+
+
+def _numeric(name: str) -> list[int | str]:
+    """So that slice 10 follows slice 9."""
+    return [int(part) if index % 2 else part for index, part in enumerate(re.split("([0-9]+)", name))]
