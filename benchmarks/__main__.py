@@ -11,7 +11,7 @@ from pathlib import Path
 from . import chart, peers
 from .processes import LOAD_CORE, NO_GOOGLE
 
-NAMES = ("throughput", "churn", "waiters", "latency", "upstream", "scale", "client", "size")
+NAMES = ("throughput", "churn", "waiters", "latency", "upstream", "scale", "client", "launch", "size")
 
 
 def main() -> None:
