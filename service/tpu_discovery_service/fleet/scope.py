@@ -55,6 +55,8 @@ class Scope:
     namespace: str | None = None
     """None where a cluster's scope can hold TPUs of any namespace."""
     kind: Kind = Kind.LIVE
+    endpoint: str = ""
+    """Where it is listed from. Two emulators, or two clusters, may have scopes of one name."""
 
 
 @dataclass(frozen=True)

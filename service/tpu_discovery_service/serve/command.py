@@ -23,6 +23,10 @@ FLAGS = (
     Flag("project", "PROJECT", "list this project's TPUs through the Cloud TPU API", repeats=True),
     Flag("zone", "ZONE", "list only this zone of each project (default: every zone)", repeats=True),
     Flag("inventory", "FILE", "serve what gcloud's list or describe printed, as JSON or YAML", repeats=True),
+    Flag("kubeconfig", "FILE", "watch the TPU pods of this file's current cluster", repeats=True),
+    Flag("in-cluster", None, "watch the TPU pods of the cluster that the service runs in"),
+    Flag("namespace", "NAMESPACE", "watch only this namespace (default: every namespace)", repeats=True),
+    Flag("gke-cluster", "[PROJECT/]LOCATION/NAME", "list this cluster's node pools", repeats=True),
     Flag("demo", None, "serve a sample fleet from the built-in emulator"),
     Flag("bind", "HOST:PORT", "where to listen", "127.0.0.1:8400"),
     Flag("allow-unauthenticated", None, "let anyone who can reach a non-loopback --bind read the fleet"),
@@ -48,7 +52,7 @@ def add_command(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -
     parser = commands.add_parser(
         "serve",
         help="run the service",
-        description="Run the service. Give at least one source: --project, --inventory or --demo.",
+        description="Run the service. Give at least one source, such as --project or --demo.",
         epilog=_EPILOG,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )

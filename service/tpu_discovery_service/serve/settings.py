@@ -22,6 +22,12 @@ class Settings:
     zones: tuple[str, ...]
     """Empty for every zone."""
     inventories: tuple[Path, ...]
+    kubeconfigs: tuple[Path, ...]
+    in_cluster: bool
+    namespaces: tuple[str, ...]
+    """Empty for every namespace."""
+    gke_clusters: tuple[str, ...]
+    """Each as projects/P/locations/L/clusters/C."""
     demo: bool
     api: Endpoint | DiscoveryUrl
     timing: Timing
@@ -29,15 +35,24 @@ class Settings:
     allow_unauthenticated: bool
     max_waiters: int
 
+    @property
+    def has_upstream(self) -> bool:
+        return bool(self.projects or self.kubeconfigs or self.in_cluster or self.gke_clusters or self.demo)
+
 
 def read_settings(args: argparse.Namespace, environ: Mapping[str, str]) -> Settings:
     """Raises InvalidRequest."""
     options = Options(args, environ)
     zones = options.all("zone", _zone)
+    projects = options.all("project", _project)
     settings = Settings(
-        projects=options.all("project", _project),
+        projects=projects,
         zones=() if "-" in zones else zones,
         inventories=options.all("inventory", _file),
+        kubeconfigs=options.all("kubeconfig", _file),
+        in_cluster=options.switch("in-cluster"),
+        namespaces=options.all("namespace", _namespace),
+        gke_clusters=options.all("gke-cluster", lambda text: _gke_cluster(text, projects)),
         demo=options.switch("demo"),
         api=_api(options, environ),
         timing=_timing(options),
@@ -47,9 +62,14 @@ def read_settings(args: argparse.Namespace, environ: Mapping[str, str]) -> Setti
     )
     if zones and not settings.projects:
         raise InvalidRequest("--zone narrows the listing of a project. Add --project, or leave it out.")
-    if not (settings.projects or settings.inventories or settings.demo):
+    if settings.namespaces and not (settings.kubeconfigs or settings.in_cluster):
         raise InvalidRequest(
-            "There is no source of TPUs. Give --project PROJECT, --inventory FILE or --demo."
+            "--namespace narrows a cluster. Add --kubeconfig or --in-cluster, or leave it out."
+        )
+    if not (settings.has_upstream or settings.inventories):
+        raise InvalidRequest(
+            "There is no source of TPUs. Give --project PROJECT, --inventory FILE or --demo; "
+            "or for Kubernetes, --kubeconfig FILE or --in-cluster."
         )
     return settings
 
@@ -100,6 +120,21 @@ def _zone(text: str) -> str:
     if not re.fullmatch(r"-|[a-z][a-z0-9]{0,30}(-[a-z0-9]{1,30}){2,3}", text):
         raise ValueError("it must be one zone, such as us-central2-b; repeat the flag for more")
     return text
+
+
+def _namespace(text: str) -> str:
+    if not re.fullmatch(r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?", text):
+        raise ValueError("it must be one Kubernetes namespace; repeat the flag for more")
+    return text
+
+
+def _gke_cluster(text: str, projects: tuple[str, ...]) -> str:
+    match = re.fullmatch(r"(?:([^/]+)/)?([a-z][a-z0-9-]{0,62})/([a-z][a-z0-9-]{0,62})", text)
+    if not match:
+        raise ValueError("it must be LOCATION/NAME or PROJECT/LOCATION/NAME")
+    if not match[1] and len(projects) != 1:
+        raise ValueError("without exactly one --project, it must be PROJECT/LOCATION/NAME")
+    return f"projects/{_project(match[1] or projects[0])}/locations/{match[2]}/clusters/{match[3]}"
 
 
 def _file(text: str) -> Path:

@@ -15,13 +15,13 @@ _log = logging.getLogger(__name__)
 
 def open_upstreams(settings: Settings, stack: ExitStack) -> list[Source]:
     """The sources that use the network. They must not exist before a fork."""
-    return [*_demo(settings, stack), *_cloud_tpu(settings)]
+    return [*_demo(settings, stack), *_cloud_tpu(settings), *_kubernetes(settings), *_node_pools(settings)]
 
 
 def open_files(settings: Settings) -> list[Source]:
     """Beside another source, a broken file is one failing scope. Alone, it raises InvalidRequest."""
     files = list(_inventories(settings))
-    if len(files) == 1 and not (settings.projects or settings.demo):
+    if len(files) == 1 and not settings.has_upstream:
         try:
             files[0].read(settings.timing.deadline)
         except SourceError as error:
@@ -41,6 +41,20 @@ def _project(api: Endpoint | DiscoveryUrl, project: str, zone: str | None) -> It
 
     yield CloudTpuSource(api, project, zone)
     yield QueuedResourceSource(api, project, zone)
+
+
+def _kubernetes(settings: Settings) -> Iterator[Source]:
+    for kubeconfig in [*settings.kubeconfigs, *[None] * settings.in_cluster]:
+        from ..sources.kubernetes import cluster_sources
+
+        yield from cluster_sources(kubeconfig, settings.namespaces)
+
+
+def _node_pools(settings: Settings) -> Iterator[Source]:
+    for cluster in settings.gke_clusters:
+        from ..sources.gke import NodePoolSource
+
+        yield NodePoolSource(settings.api, cluster)
 
 
 def _inventories(settings: Settings) -> Iterator[Source]:

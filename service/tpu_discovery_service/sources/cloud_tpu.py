@@ -16,7 +16,7 @@ SOURCE = "cloud-tpu"
 class CloudTpuSource:
     def __init__(self, where: Endpoint | DiscoveryUrl, project: str, zone: str | None) -> None:
         self._parent = f"projects/{project}/locations/{zone or '-'}"
-        self.scope = Scope(name=self._parent, source=SOURCE, project=project, zone=zone)
+        self.scope = Scope(name=self._parent, source=SOURCE, project=project, zone=zone, endpoint=str(where))
         self._project = project
         self._api = TpuApi(where)
         self._converted: dict[bytes, Tpu] = {}

@@ -24,7 +24,9 @@ class QueuedResourceSource:
     def __init__(self, where: Endpoint | DiscoveryUrl, project: str, zone: str | None) -> None:
         self._parent = f"projects/{project}/locations/{zone or '-'}"
         name = f"queued-resources:{self._parent}"
-        self.scope = Scope(name=name, source=SOURCE, project=project, zone=zone, kind=Kind.REQUESTS)
+        self.scope = Scope(
+            name=name, source=SOURCE, project=project, zone=zone, kind=Kind.REQUESTS, endpoint=str(where)
+        )
         self._project = project
         self._api = TpuApi(where)
 
