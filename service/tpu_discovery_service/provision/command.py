@@ -1,0 +1,65 @@
+"""`tpu-discovery create` and `delete`. Every command loads this module, so heavy imports wait until one runs."""
+
+from __future__ import annotations
+
+import argparse
+
+
+def add_create(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
+    parser = commands.add_parser(
+        "create",
+        help="create a TPU with your own Google credentials",
+        description="Create a TPU through the Cloud TPU API, wait for it, and print its master address. "
+        "It is billed until it is deleted.",
+        epilog="exit codes: 1 quota or another failure, 2 usage, 3 not found, 4 not ready, "
+        "5 every zone is out of stock, 6 unavailable, 7 denied",
+    )
+    _add_node(parser, "where to create it; repeat it to try the next zone after a stockout")
+    parser.add_argument("--accelerator-type", metavar="TYPE", required=True, help="such as v5litepod-8")
+    parser.add_argument("--version", required=True, help="the runtime version, such as tpu-ubuntu2204-base")
+    parser.add_argument("--network", help="the VPC network (default: the one named default)")
+    parser.add_argument("--subnetwork", help="a subnetwork of it, in the zone's region")
+    parser.add_argument("--range", metavar="CIDR", help="the address block to use (default: Google's choice)")
+    parser.add_argument("--internal-ips", action="store_true", help="give the workers no external addresses")
+    parser.add_argument("--description", metavar="TEXT", help="a note to keep with the TPU")
+    parser.add_argument("--label", metavar="KEY=VALUE", action="append", default=[], help="may repeat")
+    kind = parser.add_mutually_exclusive_group()
+    kind.add_argument("--preemptible", action="store_true", help="cheaper; may be preempted; lasts 24 hours")
+    kind.add_argument("--spot", action="store_true", help="cheaper; may be preempted; has no time limit")
+    _add_call(parser)
+
+
+def add_delete(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
+    parser = commands.add_parser(
+        "delete",
+        help="delete a TPU with your own Google credentials",
+        description="Show a TPU, ask for confirmation, delete it, and wait until it is gone.",
+        epilog="exit codes: 1 declined or failed, 2 usage, 3 not found, 4 still deleting, "
+        "6 unavailable, 7 denied",
+    )
+    _add_node(parser, "the zone it is in")
+    parser.add_argument("--yes", action="store_true", help="do not ask; needed where there is no terminal")
+    _add_call(parser)
+
+
+def _add_node(parser: argparse.ArgumentParser, zone_help: str) -> None:
+    parser.add_argument("name", metavar="NAME", help="the TPU's name")
+    parser.add_argument("--project", required=True, help="the Google Cloud project")
+    parser.add_argument("--zone", action="append", required=True, help=zone_help)
+
+
+def _add_call(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--timeout",
+        metavar="SECONDS",
+        type=float,
+        default=3600,
+        help="stop waiting after this long; Google's work goes on (default: %(default)s)",
+    )
+    parser.add_argument("--dry-run", action="store_true", help="print the request as JSON and call nothing")
+    parser.add_argument(
+        "--api-endpoint",
+        metavar="URL",
+        help="http:// or grpc:// for an emulator (default: TPU_DISCOVERY_API_ENDPOINT, then Google's)",
+    )
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
