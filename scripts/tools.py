@@ -39,8 +39,14 @@ def python(prefix: Path, version: str) -> None:
     conda(prefix, f"python={version}", "pip")
 
 
+_CONTROL_PLANE = {
+    "etcd": (conda, "etcd"),
+    "kube-apiserver": (conda, "kubernetes-server=1.34"),
+}
+
 GROUPS = {
     "interop": {
+        **_CONTROL_PLANE,
         "docker-compose": (conda, "docker-compose=5"),
         "jax": (pip, "jax==0.10.2", "jaxlib==0.10.2"),
         "python3.9": (python, "3.9"),
@@ -54,6 +60,7 @@ GROUPS = {
         "torch": (pip, "torch==2.13.0"),
     },
     "bench": {
+        **_CONTROL_PLANE,
         "consul": (conda, "consul=1.7"),
         "nginx": (conda, "nginx"),
         "wrk": (conda, "wrk"),
