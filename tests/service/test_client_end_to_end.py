@@ -50,6 +50,38 @@ def told(changes):
     return change.status, change.lost
 
 
+def test_a_watch_tells_each_loss_once_and_before_the_successor_is_ready(serve, cloud):
+    cloud.create(NODE)
+    changes = Client(serve().url).watch("train")
+    assert told(changes) == ("ready", False)
+    cloud.create(NODE, state="CREATING")
+    assert [told(changes), told(changes)] == [("replaced", True), ("not_ready", False)]
+    cloud.preempt(NODE)
+    assert told(changes) == ("gone", True)
+    cloud.delete(NODE)
+    assert told(changes) == ("not_found", False)
+
+
+def test_a_watch_hears_of_a_preemption_from_a_stale_listing(serve, cloud):
+    cloud.create(NODE)
+    service = serve()
+    found = Client(service.url).resolve("train")
+    cloud.preempt(NODE)
+    eventually(lambda: service.get("/tpus/train/master").status == 410)
+    cloud.fail(503)
+    eventually(lambda: service.events("scope_failed"))
+    assert told(Client(service.url).watch("train", since=found)) == ("gone", True)
+
+
+def test_a_short_timeout_does_not_turn_gone_into_a_fallback(serve, cloud, monkeypatch):
+    cloud.create(NODE, state="PREEMPTED")
+    client = Client(serve(refresh=60).url, timeout=0.9)
+    monkeypatch.setenv("KUBE_GOOGLE_CLOUD_TPU_ENDPOINTS", "grpc://192.0.2.77:8470")
+    cloud.delay(5)
+    with pytest.raises(Gone):
+        client.master("train")
+
+
 def test_answers_errors_and_fallback(serve, cloud, monkeypatch):
     cloud.create(NODE, addresses=ADDRESSES)
     cloud.create(f"{NODE}-new", state="CREATING")

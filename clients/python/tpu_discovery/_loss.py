@@ -112,7 +112,9 @@ class LossWatch:
         while True:
             seen = poll.next()
             if loss := subject.loss(seen.outcome):
-                if seen.earliest >= subject.floor:
+                # A gone TPU of the job's own generation is gone, however old the listing.
+                ours = loss.code == "gone" and loss.problem.get("generation") == subject.options.generation
+                if ours or seen.earliest >= subject.floor:
                     return loss
                 poll.distrust(briefly=seen.latest > subject.floor - 1)
             elif isinstance(seen.outcome, Unavailable) and not poll.held:

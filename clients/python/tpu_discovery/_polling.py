@@ -22,6 +22,7 @@ _LONGEST_HOLD = 25.0
 _FIRST_PAUSE = 0.05
 _LONGEST_PAUSE = 4.0
 _BRIEF_PAUSE = 0.5  # the longest after an answer that was news, since more may follow
+_BRIEF_DOUBTS = 16  # about as many brief pauses as a working service needs for its next listing
 _LONGEST_RETRY_AFTER = 300
 # How long a reply may take from the service to here. Only a held one needs the assumption.
 _TRANSIT = 0.5
@@ -54,6 +55,7 @@ class Poll:
         self._sent = 0.0
         self._resume = 0.0
         self._pause = _FIRST_PAUSE
+        self._doubts = 0
         self._random = random.SystemRandom()  # jobs give every host the same seed
 
     def next(self, deadline: float = math.inf) -> Sighting:
@@ -62,6 +64,8 @@ class Poll:
         self._sent = time.monotonic()
         hold = self._hold(deadline - self._sent)
         self.held = hold is not None
+        if self.held:  # the last answer was trusted
+            self._doubts = 0
         try:
             seen = self._replicas.get(self._path, self._read, self._timeout, hold)
         except Unavailable as failure:
@@ -74,7 +78,8 @@ class Poll:
         """The last answer may be out of date. Ask another replica, after a pause."""
         self._last = None
         self._replicas.pass_over()
-        self._back_off(_BRIEF_PAUSE if briefly else _LONGEST_PAUSE)
+        self._doubts += 1
+        self._back_off(_BRIEF_PAUSE if briefly and self._doubts <= _BRIEF_DOUBTS else _LONGEST_PAUSE)
 
     def _hold(self, left: float) -> Hold | None:
         if self._last is None or self._last.etag is None or left < 0.001:

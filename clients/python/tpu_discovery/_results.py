@@ -115,7 +115,7 @@ class Change:
 
     @property
     def lost(self) -> bool:
-        """Whether the TPU is gone, was replaced, or existed and no longer does. An outage is no loss."""
+        """Whether this is the first news that the TPU is gone, replaced or deleted. An outage is no loss."""
         return self._lost
 
     @property

@@ -21,6 +21,7 @@ class Watch:
         self._told: object = None  # the gist of the last answer that was told
         self._floor = time.monotonic() - age if generation else -math.inf  # its listing is no later
         self._in_outage = False
+        self._loss_told = False
 
     def changes(self) -> Iterator[Change]:
         while True:
@@ -39,12 +40,18 @@ class Watch:
             yield Change(failure)
 
     def _is_known(self, outcome: Outcome) -> bool:
+        """Whether the outcome can be no step back, however old its listing."""
+        if isinstance(outcome, Gone) and self._generation and _generation_of(outcome) == self._generation:
+            return True
         if self._told is None:
             return isinstance(outcome, Resolution) and outcome.generation == self._generation
-        return _gist(outcome) == self._told
+        return _gist(outcome) == self._told and not self._is_successor(outcome)
+
+    def _is_successor(self, outcome: Outcome) -> bool:
+        return self._generation is not None and _generation_of(outcome) not in (None, self._generation)
 
     def _answer(self, seen: Sighting) -> Iterator[Change]:
-        if _gist(seen.outcome) != self._told:
+        if _gist(seen.outcome) != self._told or self._is_successor(seen.outcome):
             self._told, self._floor = _gist(seen.outcome), max(self._floor, seen.latest)
         elif not self._in_outage:
             return
@@ -53,22 +60,28 @@ class Watch:
 
     def _tell(self, outcome: Outcome) -> Iterator[Change]:
         missing = isinstance(outcome, NotFound)
-        lost = isinstance(outcome, Gone) or (missing and self._existed)
-        self._existed = self._existed or not missing
-        if isinstance(outcome, Resolution):
-            if self._generation not in (None, outcome.generation):
-                yield Change(self._replaced(outcome), lost=True)
-            self._generation = outcome.generation
-        elif lost:
+        if isinstance(outcome, Gone) or (missing and self._existed):
+            yield Change(outcome, lost=not self._loss_told)
+            self._existed, self._loss_told, self._generation = True, True, None
+            return
+        if self._is_successor(outcome):
+            yield Change(self._replaced(_generation_of(outcome)), lost=True)
             self._generation = None
-        yield Change(outcome, lost=lost)
+        if isinstance(outcome, Resolution):
+            self._generation = outcome.generation
+        self._existed, self._loss_told = not missing, False
+        yield Change(outcome)
 
-    def _replaced(self, found: Resolution) -> Gone:
+    def _replaced(self, generation: object) -> Gone:
         return Gone(
-            f"{self._name!r} was recreated or its addresses changed: its generation is {found.generation}, "
-            f"not {self._generation}. Use its new addresses.",
+            f"{self._name!r} was recreated or its addresses changed: its generation is {generation}, "
+            f"not {self._generation}. Resolve it again.",
             code="replaced",
         )
+
+
+def _generation_of(outcome: Outcome) -> object:
+    return outcome.generation if isinstance(outcome, Resolution) else outcome.problem.get("generation")
 
 
 def _gist(outcome: Outcome) -> object:

@@ -46,7 +46,10 @@ class Replicas:
                 now = time.monotonic()
                 share = (deadline - now) / (len(order) - asked)
                 held = hold.seconds if hold else 0
-                if call.send(dialer, _request(dialer, path, hold), now + share) or dialer is order[-1]:
+                if (
+                    call.send(dialer, _request(dialer, path, hold, timeout), now + share)
+                    or dialer is order[-1]
+                ):
                     call.listen(now + share + held, None if dialer is order[-1] else dialer, share)
                 if call.answers:
                     return call.answers[0]
@@ -131,9 +134,10 @@ class _Call(Generic[T]):
         self._on_answer(dialer)
 
 
-def _request(dialer: Dialer, path: str, hold: Hold | None) -> bytes:
+def _request(dialer: Dialer, path: str, hold: Hold | None, timeout: float) -> bytes:
     if hold is None:
-        return dialer.request(path)
+        # The service may take a second over a 404 or 410. Giving up on that would mean falling back.
+        return dialer.request(path, "Prefer: wait=0\r\n" if timeout < 2 else "")
     wait = f"{'&' if '?' in path else '?'}wait={hold.seconds:.3f}"
     return dialer.request(path + wait, f"If-None-Match: {hold.etag}\r\n")
 
