@@ -1,0 +1,23 @@
+"""The rule for a stockout, against Google's wording as its users have reported it."""
+
+import pytest
+
+from tpu_discovery_service.fleet.stockout import is_stockout
+
+
+@pytest.mark.parametrize(
+    ("code", "message", "verdict"),
+    [
+        (8, 'There is no more capacity in the zone "europe-west4-a"; you can try in another zone', True),
+        (8, "Insufficient capacity. Try again in a different zone", True),
+        (8, "ZONE_RESOURCE_POOL_EXHAUSTED", True),
+        (8, "GCE_STOCKOUT", True),
+        (8, "Insufficient reserved capacity. Contact customer support to increase your reservation.", False),
+        (8, "Quota limit 'TPUV6EPreemptiblePerProjectPerRegionForTPUAPI' has been exceeded.", False),
+        (8, "Quota 'TPUV4sPreemptiblePodPerProjectPerRegionForTPUAPI' exhausted.", False),
+        (5, "Reservation not found", False),
+        (13, "an internal error has occurred", False),
+    ],
+)
+def test_only_a_zones_lack_of_capacity_is_a_stockout(code, message, verdict):
+    assert is_stockout(code, message) is verdict
