@@ -1,5 +1,7 @@
 """Checks on the arguments that steer the emulator, which may be any JSON at all."""
 
+from collections.abc import Collection
+
 from tpu_discovery._errors import InvalidRequest
 
 _DAY = 86_400
@@ -16,6 +18,18 @@ def whole(what: str, value: object, least: int, most: int = 2**31 - 1) -> int:
 def duration(what: str, value: object) -> float:
     if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value <= _DAY:
         raise _refusal(what, value, f"a number of seconds from 0 to {_DAY}")
+    return value
+
+
+def flag(what: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise _refusal(what, value, "true or false")
+    return value
+
+
+def choice(what: str, value: object, choices: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise _refusal(what, value, f"one of {', '.join(choices)}")
     return value
 
 

@@ -6,6 +6,21 @@ from dataclasses import dataclass
 from .messages import Encoding
 from .names import Parent
 
+TPU = "tpu.googleapis.com"
+GKE = "container.googleapis.com"
+COMPUTE = "compute.googleapis.com"
+METHODS = (
+    "ListNodes",
+    "GetNode",
+    "CreateNode",
+    "DeleteNode",
+    "GetOperation",
+    "ListQueuedResources",
+    "GetQueuedResource",
+    "ListNodePools",
+    "GetMachineType",
+)
+
 
 @dataclass(frozen=True)
 class Caller:
@@ -21,6 +36,7 @@ class Call:
     """What faults are matched against, and what errors name."""
 
     service: str
+    method: str
     permission: str
     resource: str
     parent: Parent

@@ -7,27 +7,29 @@ from typing import Any
 
 from tpu_discovery._errors import InvalidRequest
 
-from . import factory
-from .arguments import duration, text, texts, whole
+from . import factory, queued_factory
+from .arguments import choice, duration, flag, text, texts, whole
+from .calls import METHODS
 from .errors import usual_status
 from .faults import Failure, Faults, Garbling
-from .messages import Encoding, Node, parse_node
+from .messages import Encoding, parse_node
+from .names import Parent, collection_of
 from .nodes import Nodes
+from .queued import QueuedResources
 from .tpu_api import TpuApi
-
-_MOST_WORKERS = 10_000
 
 
 class Cloud:
-    """Thread-safe. A name is `projects/P/locations/Z/nodes/N`, and fields are in the API's JSON shape.
+    """Thread-safe. Names are full resource names, and fields are in the API's JSON shape.
 
-    A bad argument raises InvalidRequest and a missing node NotFound; neither changes anything.
+    A bad argument raises InvalidRequest and a missing resource NotFound; neither changes anything.
     """
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._nodes = Nodes(clock)
         self._faults = Faults()
-        self.tpu_api = TpuApi(self._nodes, self._faults)
+        self._queued = QueuedResources(self._nodes)
+        self.tpu_api = TpuApi(self._nodes, self._queued, self._faults)
 
     def put(self, node: Mapping[str, Any], *, drop_unknown: bool = False) -> None:
         """Store a node exactly as given, in place of any of that name."""
@@ -57,12 +59,13 @@ class Cloud:
             raise InvalidRequest("The workers are given twice. Give addresses, workers or networkEndpoints.")
         if addresses is not None:
             factory.add_endpoints(node, texts("addresses", addresses))
-        needed = 0 if has_endpoints or addresses is not None else _addresses_needed(node, workers)
+        needed = 0 if has_endpoints or addresses is not None else factory.addresses_needed(node, workers)
         self._nodes.put(node, new_addresses=needed, creating_for=creating_for)
 
     def get(self, name: str) -> dict[str, Any]:
-        """The node as it stands. Faults do not apply, and no call is counted."""
-        return dict(json.loads(self._nodes.get(name).encode(Encoding.JSON)))
+        """A node or queued resource as it stands. Faults do not apply, and no call is counted."""
+        store = self._queued if collection_of(name) == "queuedResources" else self._nodes
+        return dict(json.loads(store.get(name).encode(Encoding.JSON)))
 
     def update(self, name: str, /, **fields: Any) -> None:
         """Replace whole top-level fields. None clears one."""
@@ -73,8 +76,51 @@ class Cloud:
         self.update(name, state="PREEMPTED", health=None)
 
     def delete(self, name: str) -> None:
-        """The next node to be created gets its addresses."""
-        self._nodes.delete(name)
+        """Remove a node, or a queued resource with its nodes. The next new node gets the addresses."""
+        match collection_of(name):
+            case "queuedResources":
+                self._queued.delete(name)
+            case _:
+                self._nodes.delete(name)
+
+    def queue(
+        self,
+        name: str,
+        *,
+        node_ids: Sequence[str] | None = None,
+        node_count: int | None = None,
+        prefix: str | None = None,
+        accelerator_type: str = "v4-8",
+        spot: bool = False,
+        state: str | int = "WAITING_FOR_RESOURCES",
+    ) -> None:
+        """Make a realistic queued resource, in place of any of that name. `node_count` means multislice."""
+        zone = Parent.of(name, "queuedResources").zone
+        namings = queued_factory.naming(name, node_ids, node_count, prefix)
+        accelerator_type = text("acceleratorType", accelerator_type)
+        resource = queued_factory.new_resource(name, namings, accelerator_type, flag("spot", spot))
+        self._queued.start(name, resource, queued_factory.new_state(state, None, None, zone))
+
+    def put_queued(self, resource: Mapping[str, Any]) -> None:
+        """Store a queued resource exactly as given, in place of any of that name. No node changes."""
+        self._queued.put(queued_factory.parse_resource(resource))
+
+    def advance(
+        self,
+        name: str,
+        state: str | int,
+        *,
+        error: Mapping[str, Any] | str | None = None,
+        initiator: str | None = None,
+        nodes: bool = True,
+    ) -> None:
+        """Set a queued resource's state and, with `nodes`, make, change or remove its nodes to match.
+
+        `error` goes with FAILED: a `code` and a `message`, or a word such as "stockout" or "quota".
+        """
+        zone = Parent.of(name, "queuedResources").zone
+        new_state = queued_factory.new_state(state, error, initiator, zone)
+        self._queued.advance(name, new_state, nodes=flag("nodes", nodes))
 
     def fail(
         self,
@@ -86,10 +132,12 @@ class Cloud:
         zone: str | None = None,
         count: int | None = None,
         page: int | None = None,
+        method: str | None = None,
     ) -> None:
-        """Fail the calls that match `project`, `zone` and `page`: the next `count`, or all until `heal`.
+        """Fail the calls that match all that is given: the next `count`, or all until `heal`.
 
         `status` is HTTP's. It defaults to 503, or to 403 with a reason for which Google denies a call.
+        Without `method`, calls of every method use up the one `count`.
         """
         reason = None if reason is None else text("reason", reason)
         failure = Failure(
@@ -100,6 +148,7 @@ class Cloud:
             zone=None if zone is None else text("zone", zone),
             count=None if count is None else whole("count", count, 1),
             page=None if page is None else whole("page", page, 1),
+            method=None if method is None else choice("method", method, METHODS),
         )
         self._faults.add(failure)
 
@@ -118,7 +167,7 @@ class Cloud:
         self._faults.unreachable = frozenset(texts("zones", zones))
 
     def set_page_size(self, size: int) -> None:
-        """Put at most this many nodes on a page, whatever the caller asks for. `heal` leaves it."""
+        """Put at most this many items on a page, whatever the caller asks for. `heal` leaves it."""
         self.tpu_api.largest_page = whole("size", size, 1)
 
     def release(self) -> None:
@@ -132,10 +181,3 @@ class Cloud:
     def calls(self) -> dict[str, int]:
         """How many calls each method has had, on both transports. One counts as soon as it arrives."""
         return self._faults.calls()
-
-
-def _addresses_needed(node: Node, workers: int | None) -> int:
-    if workers is None:
-        workers = factory.usual_workers(node.accelerator_type)
-    networks = whole("The number of networkConfigs", len(node.network_configs), 0, 16) or 1
-    return whole("workers", workers, 0, _MOST_WORKERS) * networks

@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -13,11 +14,13 @@ from .cloud import Cloud
 
 _Json = dict[str, Any]
 _NODE = "/projects/<path:rest>"
+_QUEUED = "/projects/<project>/locations/<zone>/queuedResources/<item>"
 
 
 def routes(cloud: Cloud) -> Blueprint:
     blueprint = Blueprint("control", __name__, url_prefix="/emulator")
     _add_node_routes(blueprint, cloud)
+    _add_queue_routes(blueprint, cloud)
     actions: dict[str, Callable[..., None]] = {
         "fail": cloud.fail,
         "delay": cloud.delay,
@@ -44,11 +47,8 @@ def _add_node_routes(blueprint: Blueprint, cloud: Cloud) -> None:
 
     @blueprint.put(_NODE)
     def put(rest: str) -> _Json:
-        name, fields = f"projects/{rest}", _body()
-        if fields.setdefault("name", name) != name:
-            raise InvalidRequest("The name in the body is not the one in the URL. Leave it out of the body.")
-        cloud.put(fields)
-        return cloud.get(name)
+        cloud.put(_body_named(f"projects/{rest}"))
+        return cloud.get(f"projects/{rest}")
 
     @blueprint.patch(_NODE)
     def update(rest: str) -> _Json:
@@ -66,21 +66,50 @@ def _add_node_routes(blueprint: Blueprint, cloud: Cloud) -> None:
         return {}
 
 
-def _view(action: Callable[..., None]) -> Callable[[], _Json]:
-    """A view that calls `action` with the members of the body as its arguments."""
-    signature = inspect.signature(action)
+def _add_queue_routes(blueprint: Blueprint, cloud: Cloud) -> None:
+    @blueprint.post(_QUEUED)
+    def queue(project: str, zone: str, item: str) -> _Json:
+        item, colon, action = item.partition(":")
+        if colon and action != "advance":
+            raise InvalidRequest(
+                "The emulator has no such action on a queued resource. It has only :advance."
+            )
+        name = f"projects/{project}/locations/{zone}/queuedResources/{item}"
+        _call(cloud.advance if colon else cloud.queue, name)
+        return cloud.get(name)
 
+    @blueprint.put(_QUEUED)
+    def put_queued(project: str, zone: str, item: str) -> _Json:
+        name = f"projects/{project}/locations/{zone}/queuedResources/{item}"
+        cloud.put_queued(_body_named(name))
+        return cloud.get(name)
+
+
+def _view(action: Callable[..., None]) -> Callable[[], _Json]:
     def view() -> _Json:
-        fields = _body()
-        try:
-            signature.bind(**fields)
-        except TypeError as error:
-            known = ", ".join(signature.parameters) or "no members"
-            raise InvalidRequest(f"The body does not fit: {error!s:.100}. It takes {known}.") from error
-        action(**fields)
+        _call(action)
         return {}
 
     return view
+
+
+def _call(action: Callable[..., None], *given: str) -> None:
+    """Call `action` with the members of the body, in either spelling, as its other arguments."""
+    signature = inspect.signature(action)
+    fields = {re.sub("(?<=[a-z])([A-Z])", r"_\1", key).lower(): value for key, value in _body().items()}
+    try:
+        signature.bind(*given, **fields)
+    except TypeError as error:
+        known = ", ".join(list(signature.parameters)[len(given) :]) or "no members"
+        raise InvalidRequest(f"The body does not fit: {error!s:.100}. It takes {known}.") from error
+    action(*given, **fields)
+
+
+def _body_named(name: str) -> _Json:
+    fields = _body()
+    if fields.setdefault("name", name) != name:
+        raise InvalidRequest("The name in the body is not the one in the URL. Leave it out of the body.")
+    return fields
 
 
 def _body() -> _Json:

@@ -6,6 +6,7 @@ from .cloud import Cloud
 
 PROJECT = "demo-project"
 
+_QUEUED_AT = "2026-01-20T09:30:00Z"
 _FIRST_ID = 4_100_000_000_000_000_001
 _FLEET: dict[tuple[str, str], dict[str, Any]] = {
     ("us-central2-b", "demo-v4-32"): {
@@ -45,6 +46,11 @@ _FLEET: dict[tuple[str, str], dict[str, Any]] = {
 
 
 def populate(cloud: Cloud) -> None:
+    _add_nodes(cloud)
+    _add_queued_resources(cloud)
+
+
+def _add_nodes(cloud: Cloud) -> None:
     for index, ((zone, name), fields) in enumerate(_FLEET.items()):
         cloud.create(
             f"projects/{PROJECT}/locations/{zone}/nodes/{name}",
@@ -52,3 +58,21 @@ def populate(cloud: Cloud) -> None:
             createTime=f"2026-01-{index + 5:02}T09:30:00Z",
             **fields,
         )
+
+
+def _add_queued_resources(cloud: Cloud) -> None:
+    multislice = _queue(cloud, "us-east5-b", "demo-multislice", accelerator_type="v6e-16", node_count=2)
+    cloud.advance(multislice, "ACTIVE")
+    for index in range(2):
+        node = f"projects/{PROJECT}/locations/us-east5-b/nodes/demo-multislice-{index}"
+        cloud.update(node, id=_FIRST_ID + len(_FLEET) + index, createTime=_QUEUED_AT)
+    _queue(cloud, "us-east5-a", "demo-queued", accelerator_type="v5p-32")
+    stockout = _queue(cloud, "us-west4-a", "demo-stockout", accelerator_type="v5litepod-64", spot=True)
+    cloud.advance(stockout, "FAILED", error="stockout")
+
+
+def _queue(cloud: Cloud, zone: str, short_name: str, **options: Any) -> str:
+    name = f"projects/{PROJECT}/locations/{zone}/queuedResources/{short_name}"
+    cloud.queue(name, **options)
+    cloud.put_queued(cloud.get(name) | {"createTime": _QUEUED_AT})
+    return name

@@ -10,10 +10,12 @@ from tpu_discovery._addresses import DEFAULT_PORT
 
 from ..fleet.accelerators import hardware
 from .addresses import external_twin
+from .arguments import whole
 from .messages import Node, overwrite, parse_node
 from .names import Parent
 
 _CHIPS_PER_POD_WORKER = 4
+_MOST_WORKERS = 10_000
 _BASE_RUNTIME = "tpu-ubuntu2204-base"
 _FAMILIES = {  # acceleratorConfig.type, runtimeVersion
     "v2": ("V2", _BASE_RUNTIME),
@@ -28,6 +30,7 @@ _METADATA = {
     "ssh-keys": "demo:ssh-ed25519 EMULATOR-SECRET-KEY demo@example.com",
     "startup-script": "#!/bin/sh\nexport TOKEN=EMULATOR-SECRET-TOKEN\n",
 }
+_OUTPUT_ONLY = ("name", "id", "createTime", "apiVersion", "state", "health", "networkEndpoints", "symptoms")
 
 
 def new_node(name: str, accelerator_type: str, state: str | int, fields: Mapping[str, Any]) -> Node:
@@ -39,11 +42,8 @@ def new_node(name: str, accelerator_type: str, state: str | int, fields: Mapping
             "id": 1 + secrets.randbelow(2**63 - 1),
             "createTime": datetime.now(UTC).isoformat(),
             "apiVersion": "V2",
-            "state": state,
-            "health": "HEALTHY" if state == "READY" else None,
-            "metadata": _METADATA,
-            "networkConfig": _network(parent),
-            **_accelerator(accelerator_type),
+            **state_fields(state),
+            **template(parent, accelerator_type),
         }
     )
     overwrite(node, fields)
@@ -52,7 +52,31 @@ def new_node(name: str, accelerator_type: str, state: str | int, fields: Mapping
     return node
 
 
-def usual_workers(accelerator_type: str) -> int:
+def requested_node(name: str, state: str, request: Mapping[str, Any]) -> Node:
+    """The node that Google makes of a request, which gives a type or else a configuration."""
+    config = request.get("acceleratorConfig", {})
+    parts = hardware(request.get("acceleratorType"), config.get("type"), config.get("topology"), 0)
+    fields = {key: value for key, value in request.items() if key not in _OUTPUT_ONLY}
+    return new_node(name, parts.accelerator_type or "", state, fields)
+
+
+def template(parent: Parent, accelerator_type: str) -> dict[str, Any]:
+    """The fields that a user would ask for."""
+    return {"metadata": _METADATA, "networkConfig": _network(parent), **_accelerator(accelerator_type)}
+
+
+def state_fields(state: str | int) -> dict[str, Any]:
+    return {"state": state, "health": "HEALTHY" if state == "READY" else None}
+
+
+def addresses_needed(node: Node, workers: int | None = None) -> int:
+    if workers is None:
+        workers = _usual_workers(node.accelerator_type)
+    networks = whole("The number of networkConfigs", len(node.network_configs), 0, 16) or 1
+    return whole("workers", workers, 0, _MOST_WORKERS) * networks
+
+
+def _usual_workers(accelerator_type: str) -> int:
     """One for a type that fits one machine, or that is unknown."""
     parts = hardware(accelerator_type, None, None, 0)
     return math.ceil(parts.chips / _CHIPS_PER_POD_WORKER) if parts.chips and parts.fewest_workers > 1 else 1

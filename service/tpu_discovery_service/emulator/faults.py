@@ -10,6 +10,8 @@ from .errors import ApiError
 from .messages import Encoding
 
 _HTML = b"<!DOCTYPE html>\n<html><title>Sign in</title><p>Sign in to use this network.</p></html>\n"
+# Readers skip members that they do not know, so each kind of answer needs one of its own here.
+_MISTYPED = b'{"name":7,"nodes":7,"queuedResources":7,"nodePools":7,"guestCpus":[]}'
 
 
 class Garbling(StrEnum):
@@ -23,7 +25,7 @@ class Garbling(StrEnum):
         if encoding is Encoding.PROTOBUF:
             # A cut between two fields would decode, so cut inside the last. An empty message has none.
             return body[:-1] if body and self is Garbling.TRUNCATED else b"\xff\xff\xff"
-        return body[: len(body) // 2] if self is Garbling.TRUNCATED else b'{"name":7,"nodes":7}'
+        return body[: len(body) // 2] if self is Garbling.TRUNCATED else _MISTYPED
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,7 @@ class Failure:
     zone: str | None
     count: int | None
     page: int | None
+    method: str | None
 
     def matches(self, call: Call) -> bool:
         return (
@@ -44,6 +47,7 @@ class Failure:
             and self.project in (None, call.parent.project)
             and self.zone in (None, call.parent.zone)
             and self.page in (None, call.page)
+            and self.method in (None, call.method)
         )
 
 

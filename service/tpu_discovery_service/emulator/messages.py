@@ -1,4 +1,4 @@
-"""Nodes as raw protobuf, and their forms on the wire. Google's wrapper classes are far slower."""
+"""Resources as raw protobuf, and their forms on the wire. Google's wrapper classes are far slower."""
 
 import json
 from collections.abc import Mapping
@@ -11,7 +11,8 @@ from google.protobuf import json_format
 
 from tpu_discovery._errors import InvalidRequest
 
-Node: TypeAlias = Any  # Google builds the class at import, so there is no type to name
+Message: TypeAlias = Any  # Google builds the classes at import, so there is no type to name
+Node: TypeAlias = Message
 
 
 class Encoding(Enum):
@@ -62,16 +63,32 @@ def _endpoint_fields(endpoint: Any) -> dict[str, Any]:
     return fields
 
 
-def parse_node(fields: Mapping[str, Any], *, drop_unknown: bool = False) -> Node:
+def to_fields(message: Message) -> dict[str, Any]:
+    return json_format.MessageToDict(message)
+
+
+def encode(message: Message, encoding: Encoding) -> bytes:
+    if encoding is Encoding.PROTOBUF:
+        return bytes(message.SerializeToString(deterministic=True))
+    fields = json_format.MessageToDict(message, use_integers_for_enums=encoding is Encoding.JSON_ENUM_NUMBERS)
+    return json.dumps(fields, separators=(",", ":"), sort_keys=True).encode()
+
+
+def parse(message_type: Any, fields: Mapping[str, Any], *, drop_unknown: bool = False) -> Message:
     """Read the API's JSON shape."""
+    kind = message_type.DESCRIPTOR
     if not isinstance(fields, Mapping):
-        raise InvalidRequest(f"{fields!a:.60} is not a node. Give an object in the API's JSON shape.")
+        raise InvalidRequest(f"{fields!a:.60} is not a {kind.name}. Give an object in the API's JSON shape.")
     try:
-        return json_format.ParseDict(dict(fields), tpu_v2.Node.pb()(), ignore_unknown_fields=drop_unknown)
+        return json_format.ParseDict(dict(fields), message_type(), ignore_unknown_fields=drop_unknown)
     # On some values of the wrong type, protobuf lets Python's own errors out.
     except (json_format.ParseError, TypeError, ValueError, OverflowError, SystemError) as error:
         cause = str(error).partition("\n")[0][:300].rstrip(". ")
-        raise InvalidRequest(f"{cause}. Give the fields of a Node of Cloud TPU API v2.") from error
+        raise InvalidRequest(f"{cause}. Give the fields of a {kind.name} of {kind.file.package}.") from error
+
+
+def parse_node(fields: Mapping[str, Any], *, drop_unknown: bool = False) -> Node:
+    return parse(tpu_v2.Node.pb(), fields, drop_unknown=drop_unknown)
 
 
 def overwrite(node: Node, fields: Mapping[str, Any]) -> None:

@@ -61,7 +61,9 @@ class Nodes:
         with self._up_to_date():
             return self._find(name)
 
-    def after(self, name: str, parent: Parent, skipped_zones: Collection[str], most: int) -> list[StoredNode]:
+    def after(
+        self, name: str, parent: Parent, skipped_zones: Collection[str], most: int | None
+    ) -> list[StoredNode]:
         """The parent's nodes whose names sort after `name`, in that order."""
         prefix = parent.prefix
         with self._up_to_date():

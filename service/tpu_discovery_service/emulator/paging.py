@@ -8,36 +8,44 @@ import base64
 import json
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass
-from typing import Self
+from typing import Protocol, Self
 
 from google.cloud import tpu_v2
 
 from tpu_discovery._errors import InvalidRequest
 
-from .messages import Encoding, StoredNode
+from .messages import Encoding
 
 _FIRST_FIELD = b"\x0a"  # protobuf's tag for field 1, length-delimited
 
 
+class Listed(Protocol):
+    @property
+    def name(self) -> str:
+        """What listings are sorted by."""
+
+    def encode(self, encoding: Encoding) -> bytes: ...
+
+
 @dataclass(frozen=True)
 class Cursor:
-    parent: str
+    listing: str
     page: int = 1
     after: str = ""
     skipped_zones: tuple[str, ...] = ()
     """Zones that an earlier page called unreachable. They stay out of the listing."""
 
     @classmethod
-    def parse(cls, token: str, parent: str) -> Self:
+    def parse(cls, token: str, listing: str) -> Self:
         if not token:
-            return cls(parent)
+            return cls(listing)
         try:
             fields = json.loads(base64.urlsafe_b64decode(token))
         except (ValueError, RecursionError):
             fields = None
         match fields:
-            case [issued_for, int(page), str(after), list(zones)] if issued_for == parent:
-                return cls(parent, page, after, tuple(map(str, zones)))
+            case [issued_for, int(page), str(after), list(zones)] if issued_for == listing:
+                return cls(listing, page, after, tuple(map(str, zones)))
         raise InvalidRequest("The page token is not from this listing. Pass nextPageToken on unchanged.")
 
     def token(self) -> str:
@@ -46,26 +54,27 @@ class Cursor:
 
 @dataclass(frozen=True)
 class Page:
-    """A ListNodesResponse."""
+    """A ListNodesResponse or a ListQueuedResourcesResponse. Their fields have the same numbers."""
 
-    nodes: Sequence[StoredNode]
+    collection: str
+    items: Sequence[Listed]
     next_token: str
     unreachable: Sequence[str]
 
     def encode(self, encoding: Encoding) -> bytes:
-        nodes = [node.encode(encoding) for node in self.nodes]
-        return self._protobuf(nodes) if encoding is Encoding.PROTOBUF else self._json(nodes)
+        items = [item.encode(encoding) for item in self.items]
+        return self._protobuf(items) if encoding is Encoding.PROTOBUF else self._json(items)
 
-    def _protobuf(self, nodes: list[bytes]) -> bytes:
+    def _protobuf(self, items: list[bytes]) -> bytes:
         # Messages that are joined end to end read as one.
         rest = tpu_v2.ListNodesResponse.pb()(next_page_token=self.next_token, unreachable=self.unreachable)
-        framed = [part for node in nodes for part in (_FIRST_FIELD, _varint(len(node)), node)]
+        framed = [part for item in items for part in (_FIRST_FIELD, _varint(len(item)), item)]
         return b"".join([*framed, rest.SerializeToString()])
 
-    def _json(self, nodes: list[bytes]) -> bytes:
+    def _json(self, items: list[bytes]) -> bytes:
         # Google leaves out what is empty, so a listing of nothing is {}.
         rest = {"nextPageToken": self.next_token, "unreachable": self.unreachable}
-        members = [b'"nodes":[%b]' % b",".join(nodes)] if nodes else []
+        members = [b'"%b":[%b]' % (self.collection.encode(), b",".join(items))] if items else []
         members += [f'"{key}":{json.dumps(value)}'.encode() for key, value in rest.items() if value]
         return b"{%b}" % b",".join(members)
 

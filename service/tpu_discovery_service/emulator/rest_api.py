@@ -2,6 +2,7 @@
 
 import re
 import threading
+from collections.abc import Callable
 
 from flask import Blueprint, Response, jsonify, request
 from google.protobuf import json_format
@@ -11,23 +12,21 @@ from .calls import Caller
 from .errors import ApiError
 from .faults import Garbling
 from .messages import Encoding
-from .tpu_api import Reply, TpuApi
+from .methods import Reply
+from .tpu_api import TpuApi
 
 
 def routes(api: TpuApi) -> Blueprint:
     blueprint = Blueprint("tpu", __name__, url_prefix="/v2/projects/<project>/locations/<zone>")
 
-    @blueprint.get("/nodes")
-    def list_nodes(project: str, zone: str) -> Response:
-        caller, parent = _caller(), f"projects/{project}/locations/{zone}"
-        token = _parameter("pageToken", "page_token")
-        return _response(api.list_nodes(caller, parent, _page_size(), token), caller)
-
-    @blueprint.get("/nodes/<node>")
-    def get_node(project: str, zone: str, node: str) -> Response:
-        caller = _caller()
-        return _response(api.get_node(caller, f"projects/{project}/locations/{zone}/nodes/{node}"), caller)
-
+    views = {
+        ("GET", "/nodes"): _listing(api.list_nodes),
+        ("GET", "/nodes/<item>"): _named(api.get_node),
+        ("GET", "/queuedResources"): _listing(api.list_queued_resources),
+        ("GET", "/queuedResources/<item>"): _named(api.get_queued_resource),
+    }
+    for (verb, path), view in views.items():
+        blueprint.add_url_rule(path, f"{verb} {path}", view, methods=[verb])
     return blueprint
 
 
@@ -35,6 +34,24 @@ def error_response(error: ApiError) -> tuple[Response, int]:
     fields = json_format.MessageToDict(error.status)
     fields |= {"code": error.http_status, "status": code_pb2.Code.Name(error.status.code)}
     return jsonify(error=fields), error.http_status
+
+
+def _named(answer: Callable[[Caller, str], Reply]) -> Callable[..., Response]:
+    """A view of a method that takes the name in the path."""
+
+    def view(**_: str) -> Response:
+        caller = _caller()
+        return _response(answer(caller, request.path.split("/", 2)[2]), caller)
+
+    return view
+
+
+def _listing(answer: Callable[[Caller, str, int, str], Reply]) -> Callable[..., Response]:
+    def view(project: str, zone: str) -> Response:
+        caller, token = _caller(), _parameter("pageToken", "page_token")
+        return _response(answer(caller, f"projects/{project}/locations/{zone}", _page_size(), token), caller)
+
+    return view
 
 
 def _parameter(*spellings: str) -> str:
