@@ -18,6 +18,13 @@ _RETRIED = "The service keeps trying."
 MALFORMED = f"The API's answer was cut off or malformed. {_RETRIED} If it lasts, check the API endpoint."
 TIMED_OUT = f"The API did not answer in time. {_RETRIED} If it lasts, raise --upstream-timeout."
 
+# For each API: the role that lets the service read it, and the flags that say what to read.
+_ADVICE = {
+    "tpu": ("roles/tpu.viewer", "--project and --zone"),
+    "container": ("roles/container.clusterViewer", "--gke-cluster"),
+    "compute": ("roles/compute.viewer", "--gke-cluster"),
+}
+
 
 @contextmanager
 def translated(project: str, permission: str) -> Iterator[None]:
@@ -46,30 +53,34 @@ def translated(project: str, permission: str) -> Iterator[None]:
 
 def _from_api(error: api.GoogleAPICallError, project: str, permission: str) -> SourceError:
     # These are the REST classes; the gRPC ones are their subclasses.
+    # Compute Engine refuses a caller that is over its quota with 403.
+    if isinstance(error, api.TooManyRequests) or "rateLimitExceeded" in str(error.errors):
+        return SourceError(
+            f"Project {project} is over its API quota. Raise --refresh, or run fewer replicas."
+        )
     if isinstance(error, api.Forbidden):
         return SourceError(_forbidden(error, project, permission), denied=True)
     if isinstance(error, api.Unauthorized):
         return SourceError(f"Google rejects the service's credentials. {_LOG_IN}", denied=True)
-    if isinstance(error, api.TooManyRequests):
-        return SourceError(
-            f"Project {project} is over its API quota. Raise --refresh, or run fewer replicas."
-        )
     if isinstance(error, api.GatewayTimeout):
         return SourceError(TIMED_OUT)
     if isinstance(error, api.ServiceUnavailable):
         return _unreachable()
     if isinstance(error, api.NotFound | api.BadRequest):
-        return SourceError(f"The API answers: {_words(error)} Check --project, --zone and the API endpoint.")
+        flags = _ADVICE[permission.partition(".")[0]][1].replace(" and ", ", ")
+        return SourceError(f"The API answers: {_words(error)} Check {flags} and the API endpoint.")
     return SourceError(f"The API fails with status {error.code or 'unknown'}: {_words(error)} {_RETRIED}")
 
 
 def _forbidden(error: api.GoogleAPICallError, project: str, permission: str) -> str:
+    service = permission.partition(".")[0]
+    role, flags = _ADVICE[service]
     evidence = f"{error.message} {error.details}"
     if "SERVICE_DISABLED" in evidence or "has not been used in project" in evidence:
         # Google's words name the project at fault, which is the credentials' quota project at times.
-        service = f"{permission.partition('.')[0]}.googleapis.com"
         return (
-            f"The API is disabled. Run `gcloud services enable {service} --project {project}`. "
+            "The API is disabled. "
+            f"Run `gcloud services enable {service}.googleapis.com --project {project}`. "
             f"Google says: {_words(error)}"
         )
     if "ACCESS_TOKEN_SCOPE_INSUFFICIENT" in evidence or "insufficient authentication scopes" in evidence:
@@ -77,13 +88,12 @@ def _forbidden(error: api.GoogleAPICallError, project: str, permission: str) -> 
             "The VM's access scopes leave out this API. Give the VM the cloud-platform scope: "
             "`gcloud compute instances set-service-account VM --scopes cloud-platform`."
         )
-    if "IAM_PERMISSION_DENIED" not in evidence and "location" in error.message.lower().replace(
-        "locations/", ""
-    ):
+    about_zone = "location" in error.message.lower().replace("locations/", "")
+    if service == "tpu" and about_zone and "IAM_PERMISSION_DENIED" not in evidence:
         return f"Project {project} has no access to this zone. Check --zone. Google says: {_words(error)}"
     return (
         f"The service's account lacks {permission} in project {project}. "
-        f"Grant it roles/{permission.partition('.')[0]}.viewer, and check --project and --zone. "
+        f"Grant it {role}, and check {flags}. "
         f"Google says: {_words(error)}"
     )
 
