@@ -2,6 +2,7 @@
 
 from ._client import Client
 from ._errors import Ambiguous, Denied, DiscoveryError, Gone, InvalidRequest, NotFound, NotReady, Unavailable
+from ._node_pools import NodePoolList
 from ._results import Change, Description, Resolution, TpuList
 from ._version import __version__
 
@@ -14,6 +15,7 @@ __all__ = [
     "DiscoveryError",
     "Gone",
     "InvalidRequest",
+    "NodePoolList",
     "NotFound",
     "NotReady",
     "Resolution",

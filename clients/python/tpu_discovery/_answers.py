@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from ._addresses import split_endpoint
 from ._errors import Ambiguous, Denied, DiscoveryError, Gone, InvalidRequest, NotFound, NotReady, Unavailable
 from ._names import is_name
+from ._node_pools import NodePoolList
 from ._results import Description, Resolution, TpuList
 from ._targets import Target
 from ._text import printable
@@ -74,6 +75,14 @@ def tpu_list(document: Any, reply: Reply) -> TpuList:
     return TpuList(tpus, unchecked=_items(document, "unchecked", dict), age=age(reply), stale=_stale(reply))
 
 
+def node_pool_list(name: str | None, document: Any, reply: Reply) -> NodePoolList:
+    pools = list(map(_node_pool, _items(document, "node_pools", dict)))
+    if name is not None and [pool["name"] for pool in pools] != [name]:
+        raise ValueError("not the pool that was asked for")
+    unchecked = _items(document, "unchecked", dict)
+    return NodePoolList(pools, unchecked=unchecked, age=age(reply), stale=_stale(reply))
+
+
 def own_tpu(document: Any, reply: Reply) -> Target:
     _member(document, "rank", int)
     name, place = _member(document, "name", str), [document.get("project"), document.get("zone")]
@@ -85,6 +94,14 @@ def own_tpu(document: Any, reply: Reply) -> Target:
 def _tpu(document: Any) -> Any:
     _member(document, "name", str)
     _member(document, "status", str)
+    return document
+
+
+def _node_pool(document: Any) -> Any:
+    _member(document, "name", str)
+    _items(document, "tolerations", dict)
+    if not _member(document, "node_selector", dict):
+        raise ValueError("a selector that selects every node")
     return document
 
 

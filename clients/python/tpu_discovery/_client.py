@@ -11,6 +11,7 @@ from ._cluster_spec import cluster_spec
 from ._environment import NAME, Environment, Nameless, Unusable
 from ._errors import Ambiguous, DiscoveryError, Gone, InvalidRequest, NotFound, Unavailable
 from ._frameworks import check_settings
+from ._node_pools import NodePoolList, check_pool_name
 from ._options import Keywords, Options, check_options, check_timeout, check_wait, filter_query
 from ._results import Change, Description, Resolution, TpuList
 from ._subjects import await_located, named, nameless, unlocated, with_defaults
@@ -225,6 +226,15 @@ class Client:
         place = {"zone": zone, "project": project, "namespace": namespace, "source": source}
         filters = {"status": status, **place, "accelerator_type": accelerator_type}
         return self._service.tpus(filter_query(filters, labels))
+
+    def node_pools(self, name: str | None = None, *, cluster: str | None = None) -> NodePoolList:
+        """Return how to schedule onto each GKE node pool, or onto the one named. There is no fallback.
+
+        cluster  Only in this cluster: NAME, LOCATION/NAME or PROJECT/LOCATION/NAME.
+        """
+        if not (cluster is None or (isinstance(cluster, str) and cluster.isascii())):
+            raise InvalidRequest("cluster must be a name, such as us-central2/training.")
+        return self._service.node_pools(None if name is None else check_pool_name(name), cluster)
 
     def _resolve_own(self, options: Options, wait: float) -> Resolution:
         try:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from . import _answers
 from ._errors import InvalidRequest
+from ._node_pools import NodePoolList
 from ._options import Options
 from ._results import Description, Resolution, TpuList
 from ._targets import Target
@@ -52,6 +53,11 @@ class Service:
 
     def tpus(self, query: list[tuple[str, str]]) -> TpuList:
         return self._get("/tpus", query, _answers.tpu_list)
+
+    def node_pools(self, name: str | None, cluster: str | None) -> NodePoolList:
+        path = "/node-pools" if name is None else f"/node-pools/{quote(name)}"
+        query = [] if cluster is None else [("cluster", cluster)]
+        return self._get(path, query, partial(_answers.node_pool_list, name))
 
     def whoami(self, addresses: Sequence[str], options: Options) -> Target:
         place = Options(options.zone, options.project, options.namespace, options.source)

@@ -13,7 +13,7 @@ from .._errors import InvalidRequest
 from .._host_lists import GRPC
 from .._options import STATUSES
 from .._results import Change, Resolution
-from . import flags, launching, tables, terminal
+from . import flags, launching, node_pools, tables, terminal
 from .flags import Subparsers
 
 
@@ -208,4 +208,5 @@ BUILT_IN: dict[str, Callable[[Subparsers], None]] = {
     "whoami": launching.add_whoami,
     "env": launching.add_env,
     "exec": launching.add_exec,
+    "node-pools": node_pools.add_node_pools,
 }

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from .._client import Client
 from .._errors import DiscoveryError
+from .._node_pools import NodePoolList
 from .._options import NETWORKS, Keywords
 from .._results import Description, Resolution, TpuList
 from . import terminal
@@ -135,7 +136,7 @@ def keywords(args: argparse.Namespace) -> Keywords:
     )
 
 
-def warn_if_stale(answer: Resolution | Description | TpuList) -> None:
+def warn_if_stale(answer: Resolution | Description | TpuList | NodePoolList) -> None:
     if answer.stale:
         terminal.warn(
             f"This answer is stale: the service cannot refresh a listing that is {answer.age} s old."

@@ -30,6 +30,17 @@ _WORKER_COLUMNS = {
     "PORT": "port",
     "EXTERNAL": "external_address",
 }
+_POOL_COLUMNS = {
+    "NAME": "name",
+    "STATE": "state",
+    "MACHINE": "machine_type",
+    "CPU/NODE": "allocatable_cpu_per_node",
+    "GPU/NODE": "allocatable_gpu_per_node",
+    "GPUS": "static_gpu_count",
+    "TPU": "tpu_type",
+    "TOPOLOGY": "tpu_topology",
+    "CHIPS/NODE": "tpu_chips_per_node",
+}
 
 
 def tpu_table(tpus: Sequence[_Members]) -> list[str]:
@@ -45,6 +56,23 @@ def member_lines(members: _Members) -> list[str]:
 def description_lines(tpu: _Members) -> list[str]:
     lines = member_lines({key: value for key, value in tpu.items() if key != "workers"})
     return [*lines, "", *_table(_WORKER_COLUMNS, tpu["workers"])] if tpu["workers"] else lines
+
+
+def pool_table(pools: Sequence[_Members]) -> list[str]:
+    several = len({_cell(pool.get("cluster")) for pool in pools}) > 1
+    return _table({**_POOL_COLUMNS, **({"CLUSTER": "cluster"} if several else {})}, pools)
+
+
+def pool_lines(pool: _Members) -> list[str]:
+    taints = [_taint(toleration) for toleration in pool["tolerations"]]
+    lines = member_lines({**pool, "tolerations": taints, "instructions": None})
+    return [*lines, "", *str(pool["instructions"]).split("\n")] if pool.get("instructions") else lines
+
+
+def _taint(toleration: _Members) -> str:
+    """As kubectl writes it."""
+    value, effect = toleration.get("value"), toleration.get("effect")
+    return f"{toleration.get('key')}{f'={value}' if value else ''}{f':{effect}' if effect else ''}"
 
 
 def _table(columns: Mapping[str, str], items: Sequence[_Members]) -> list[str]:
