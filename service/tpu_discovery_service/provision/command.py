@@ -1,4 +1,4 @@
-"""`tpu-discovery create` and `delete`. Every command loads this module, so heavy imports wait until one runs."""
+"""`tpu-discovery create` and `delete`. Help loads this module, so the heavy imports wait until one runs."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ def add_create(commands: argparse._SubParsersAction[argparse.ArgumentParser]) ->
     parser.add_argument("--version", required=True, help="the runtime version, such as tpu-ubuntu2204-base")
     parser.add_argument("--network", help="the VPC network (default: the one named default)")
     parser.add_argument("--subnetwork", help="a subnetwork of it, in the zone's region")
-    parser.add_argument("--range", metavar="CIDR", help="the address block to use (default: Google's choice)")
+    parser.add_argument("--range", metavar="CIDR", help="a /29 address block (default: Google's choice)")
     parser.add_argument("--internal-ips", action="store_true", help="give the workers no external addresses")
     parser.add_argument("--description", metavar="TEXT", help="a note to keep with the TPU")
     parser.add_argument("--label", metavar="KEY=VALUE", action="append", default=[], help="may repeat")
@@ -27,6 +27,7 @@ def add_create(commands: argparse._SubParsersAction[argparse.ArgumentParser]) ->
     kind.add_argument("--preemptible", action="store_true", help="cheaper; may be preempted; lasts 24 hours")
     kind.add_argument("--spot", action="store_true", help="cheaper; may be preempted; has no time limit")
     _add_call(parser)
+    parser.set_defaults(run=_create)
 
 
 def add_delete(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
@@ -40,6 +41,19 @@ def add_delete(commands: argparse._SubParsersAction[argparse.ArgumentParser]) ->
     _add_node(parser, "the zone it is in")
     parser.add_argument("--yes", action="store_true", help="do not ask; needed where there is no terminal")
     _add_call(parser)
+    parser.set_defaults(run=_delete)
+
+
+def _create(args: argparse.Namespace) -> int:
+    from . import running
+
+    return running.create(args)
+
+
+def _delete(args: argparse.Namespace) -> int:
+    from . import running
+
+    return running.delete(args)
 
 
 def _add_node(parser: argparse.ArgumentParser, zone_help: str) -> None:

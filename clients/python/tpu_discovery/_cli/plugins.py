@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
 
 _GROUP = "tpu_discovery.commands"
-_IN_THE_FULL_PACKAGE = ("serve", "emulator")
+_IN_THE_FULL_PACKAGE = ("serve", "emulator", "create", "delete")
 
 
 def add_one(subparsers: Subparsers, command: str) -> None:

@@ -1,0 +1,88 @@
+"""The four calls to the Cloud TPU API. Each is made once, and raises only Failure."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from google.api_core import exceptions as api
+from google.cloud import tpu_v2
+from google.cloud.tpu_v2.services.tpu.transports import TpuRestTransport
+
+from ..fleet.node import Node
+from ..sources import SourceError
+from ..sources.tpu_api import TpuApi
+from ..sources.tpu_messages import node_of, zone_and_id
+from .failures import Failure
+from .patience import Patience
+from .place import Place
+
+
+def create_request(place: Place, node: tpu_v2.Node) -> tpu_v2.CreateNodeRequest:
+    return tpu_v2.CreateNodeRequest(parent=place.parent, node_id=place.name, node=node)
+
+
+def delete_request(place: Place) -> tpu_v2.DeleteNodeRequest:
+    return tpu_v2.DeleteNodeRequest(name=place.path)
+
+
+class Calls:
+    def __init__(self, connection: TpuApi, patience: Patience) -> None:
+        self._connection = connection
+        self._patience = patience
+
+    def look(self, place: Place) -> Node | None:
+        """None only where Google says that there is no such node."""
+        try:
+            with self._calling(place, "tpu.nodes.get") as (client, options):
+                node = tpu_v2.Node.pb(client.get_node(name=place.path, **options))
+                if zone_and_id(node.name, "nodes", place.zone) != (place.zone, place.name):
+                    raise SourceError("The answer is about another node.")
+                return node_of(node, place.project, place.zone, place.name)
+        except Failure as failure:
+            if failure.missing:
+                return None
+            raise
+
+    def create(self, place: Place, node: tpu_v2.Node) -> Any:
+        """Return the operation."""
+        with self._calling(place, "tpu.nodes.create") as (client, options):
+            return _named(client.create_node(create_request(place, node), **options).operation)
+
+    def delete(self, place: Place) -> Any:
+        """Return the operation."""
+        with self._calling(place, "tpu.nodes.delete") as (client, options):
+            return _named(client.delete_node(delete_request(place), **options).operation)
+
+    def finish(self, place: Place, operation: Any, permission: str) -> Failure | None:
+        """Wait for an operation, and return how it failed. What is raised says nothing of its outcome."""
+        name, rounds = operation.name, self._patience.rounds()
+        while not operation.done:
+            next(rounds)
+            operation = self._patience.persist(lambda: self._operation(place, name))
+        if not operation.HasField("error"):
+            return None
+        cause = api.from_grpc_status(operation.error.code, operation.error.message)  # type: ignore[no-untyped-call]
+        return Failure(place, permission, cause, in_operation=True)
+
+    def _operation(self, place: Place, name: str) -> Any:
+        with self._calling(place, "tpu.operations.get") as (client, options):
+            return _named(client.get_operation({"name": name}, **options))
+
+    @contextmanager
+    def _calling(self, place: Place, permission: str) -> Iterator[tuple[tpu_v2.TpuClient, dict[str, Any]]]:
+        timeout = self._patience.for_one_call()
+        try:
+            with self._connection.calling(place.project, permission, timeout) as client:
+                if isinstance(client.transport, TpuRestTransport):
+                    # The sources' hook lets only listings through. These answers are checked by their names.
+                    client.transport._session.hooks["response"].clear()
+                yield client, {"timeout": timeout, "retry": None}
+        except SourceError as error:  # its words are the service's
+            raise Failure(place, permission, error.__cause__) from error
+
+
+def _named(operation: Any) -> Any:
+    """The library reads any JSON object as an operation."""
+    if "/operations/" not in operation.name:
+        raise SourceError("The answer is not an operation.")
+    return operation

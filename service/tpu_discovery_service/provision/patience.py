@@ -1,0 +1,78 @@
+"""Asking again, ever more slowly, until `--timeout` runs out."""
+
+import time
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+from tpu_discovery._errors import NotReady, Unavailable
+
+from .failures import Failure
+
+TRIES_AT_FIRST = 3
+"""Before anything is at stake, a wrong endpoint need not take the whole timeout."""
+LOOKS = 6
+"""At a node whose request got no answer. They span about six seconds."""
+
+_T = TypeVar("_T")
+
+_FIRST_PAUSE = 0.2
+_LONGEST_PAUSE = 5.0
+_LONGEST_CALL = 60.0
+_SHORTEST_CALL = 1.0  # a call at the very deadline still has a chance
+
+
+class Patience:
+    def __init__(
+        self,
+        seconds: float,
+        warn: Callable[[str], None],
+        clock: Callable[[], float] = time.monotonic,
+        sleep: Callable[[float], None] = time.sleep,
+    ) -> None:
+        self._seconds = seconds
+        self._warn = warn
+        self._clock = clock
+        self._sleep = sleep
+        self.restart()
+
+    def restart(self) -> None:
+        self._deadline = self._clock() + self._seconds
+
+    def for_one_call(self) -> float:
+        return min(_LONGEST_CALL, max(_SHORTEST_CALL, self._deadline - self._clock()))
+
+    def check(self) -> None:
+        if self._clock() >= self._deadline:
+            raise NotReady(f"Stopped waiting, as --timeout {self._seconds:g} ran out.")
+
+    def rounds(self) -> Iterator[None]:
+        """The first comes at once. They end only by NotReady, at the deadline."""
+        pause = _FIRST_PAUSE
+        while True:
+            yield
+            self.check()
+            self._pause(min(self._deadline, self._clock() + pause))
+            pause = min(2 * pause, _LONGEST_PAUSE)
+
+    def persist(self, read: Callable[[], _T], tries: int | None = None) -> _T:
+        """Ride out passing failures of a call that changes nothing."""
+        rounds, failed = self.rounds(), 0
+        next(rounds)
+        while True:
+            try:
+                return read()
+            except Failure as failure:
+                failed += 1
+                if not failure.passing or failed == tries:
+                    raise
+                if failed == 1:
+                    self._warn(f"{failure.error()} Trying again.")
+                try:
+                    next(rounds)
+                except NotReady as late:
+                    raise Unavailable(f"{late} {failure.error()}") from failure
+
+    def _pause(self, until: float) -> None:
+        # In short steps, since a signal that lands on one of gRPC's threads does not end a sleep.
+        while (left := until - self._clock()) > 0:
+            self._sleep(min(left, _FIRST_PAUSE))

@@ -1,0 +1,198 @@
+"""`create` makes one TPU or none, and says which."""
+
+import json
+import shlex
+import signal
+
+import pytest
+from google.cloud import tpu_v2
+
+from tests.provision.rig import BOTH, CREATE, A, B, path
+from tests.running import eventually
+from tpu_discovery import DiscoveryError, Gone, NotReady, Unavailable
+from tpu_discovery_service.provision.creation import Creation
+from tpu_discovery_service.provision.failures import Failure
+
+NODE = tpu_v2.Node(accelerator_type="v4-32", runtime_version="base")
+NO_CAPACITY = 'There is no more capacity in the zone "us-central2-b"'
+
+
+def endpoints(node):
+    return [f"{each['ipAddress']}:8470" for each in node["networkEndpoints"]]
+
+
+def test_the_master_alone_goes_to_standard_output(rig):
+    status, output, errors = rig.run(*CREATE, *BOTH, "--spot", "--label", "team=speech")
+    node = rig.cloud.get(path(A))
+    assert (status, output, rig.zones()) == (0, f"grpc://{endpoints(node)[0]}\n", [A])
+    assert (node["labels"], node["schedulingConfig"]) == ({"team": "speech"}, {"spot": True})
+    assert f"creating trainer in {A}\n" in errors
+    assert "\r" not in errors
+    assert "SECRET" not in errors
+
+
+@pytest.mark.parametrize("at_once", [False, True])
+def test_a_stockout_moves_on_to_the_next_zone(rig, at_once):
+    rig.cloud.stock_out(A, at_once=at_once)
+    status, output, errors = rig.run(*CREATE, *BOTH, "--json")
+    result = json.loads(output)
+    assert (status, result["zone"], rig.zones()) == (0, B, [B])
+    assert result["endpoints"] == endpoints(rig.cloud.get(path(B)))
+    assert f"{A} is out of stock" in errors
+
+
+def test_every_zone_out_of_stock_is_exit_5(rig):
+    rig.cloud.stock_out(A)
+    rig.cloud.stock_out(B)
+    status, output, errors = rig.run(*CREATE, *BOTH)
+    assert (status, output, rig.zones()) == (5, "", [])
+    assert f"{A}, {B}" in errors
+    assert errors.endswith("Nothing was created.\n")
+
+
+@pytest.mark.parametrize(
+    ("kind", "at_once", "code", "words"),
+    [
+        ("quota", False, 1, "is over a quota"),
+        ("quota", True, 1, "is over a quota"),
+        ("reservation", False, 3, "Reservation"),
+        ("internal", False, 6, "Google failed"),
+    ],
+)
+def test_other_failures_are_not_stockouts(rig, kind, at_once, code, words):
+    rig.cloud.stock_out(A, kind=kind, at_once=at_once)
+    status, output, errors = rig.run(*CREATE, *BOTH)
+    assert (status, output, rig.zones(), rig.count("CreateNode")) == (code, "", [], 1)
+    assert words in errors
+    assert "stock" not in errors
+
+
+@pytest.mark.parametrize(
+    ("failure", "code", "words"),
+    [
+        ({"reason": "IAM_PERMISSION_DENIED"}, 7, "roles/tpu.admin"),
+        ({"reason": "SERVICE_DISABLED"}, 7, "gcloud services enable"),
+        ({"reason": "ACCESS_TOKEN_SCOPE_INSUFFICIENT"}, 7, "cloud-platform scope"),
+        ({"reason": "LOCATION_POLICY_VIOLATED"}, 7, f"no access to {A}"),
+        ({"status": 401}, 7, "credentials"),
+        ({"status": 400, "message": "No such version"}, 2, "Google says: No such version."),
+        ({"status": 409}, 1, "failed"),
+    ],
+)
+def test_a_refusal_is_worded_for_the_operator(rig, failure, code, words):
+    rig.cloud.fail(**failure, method="CreateNode")
+    status, _, errors = rig.run(*CREATE, *BOTH)
+    assert (status, rig.count("CreateNode")) == (code, 1)
+    assert words in errors
+    assert "the service" not in errors.lower()
+    assert errors.endswith("Nothing was created.\n")
+
+
+def test_a_second_run_finds_the_tpu_in_a_later_zone(rig):
+    rig.cloud.create(path(B), state="CREATING")
+    status, _, errors = rig.run(*CREATE, *BOTH)
+    assert (status, rig.count("CreateNode")) == (2, 0)
+    assert f"trainer in {B} already exists" in errors
+
+
+def test_nothing_is_created_while_a_zone_cannot_be_checked(rig):
+    rig.cloud.set_unreachable([B])
+    status, _, errors = rig.run(*CREATE, *BOTH)
+    assert (status, rig.count("CreateNode")) == (6, 0)
+    assert f"about trainer in {B}" in errors
+
+
+@pytest.mark.parametrize("status", [429, 503])
+def test_passing_errors_are_ridden_out(rig, status):
+    rig.cloud.fail(status, message=NO_CAPACITY, method="GetOperation", count=2)
+    outcome = rig.run(*CREATE, *BOTH)
+    assert (outcome.status, rig.zones(), rig.count("CreateNode")) == (0, [A], 1)
+    assert outcome.errors.count("Trying again") == 1
+
+
+def test_a_lost_answer_is_followed_by_a_look(rig):
+    rig.cloud.garble("truncated")
+    rig.cloud.set_operation_time(0)
+    with rig.work(Creation, on_warning=rig.cloud.heal) as creation:
+        tpu = creation.run(rig.places(A, B), NODE)
+    assert (tpu.zone, rig.zones(), rig.count("CreateNode")) == (A, [A], 1)
+
+
+@pytest.mark.parametrize("status", [500, 503, 504])
+def test_an_unknown_outcome_never_moves_on(rig, status):
+    rig.cloud.fail(status, message=NO_CAPACITY, method="CreateNode", zone=A)
+    with rig.work(Creation) as creation, pytest.raises(Failure) as caught:
+        creation.run(rig.places(A, B), NODE)
+    assert isinstance(caught.value.error(), Unavailable)
+    assert rig.count("CreateNode") == 1
+    assert f"trainer in {A} may exist" in creation.aftermath
+
+
+def test_an_outage_that_outlasts_the_timeout_is_unavailable(rig):
+    rig.cloud.fail(503, method="GetOperation")
+    with rig.work(Creation) as creation, pytest.raises(Unavailable, match="ran out"):
+        creation.run(rig.places(A, B), NODE)
+    assert rig.count("CreateNode") == 1
+    assert "may exist" in creation.aftermath
+
+
+@pytest.mark.parametrize(("state", "error"), [("READY", DiscoveryError), ("DELETING", NotReady)])
+def test_a_stockout_that_leaves_a_node_never_moves_on(rig, state, error):
+    def leave_a_node():
+        if rig.count("CreateNode"):
+            rig.cloud.heal()
+            rig.cloud.create(path(A), state=state)
+
+    def fail_the_next_look():
+        if not rig.count("CreateNode"):
+            rig.cloud.fail(503, method="GetNode", zone=A)
+
+    # The look at B fails once, which is the moment to make the look after the stockout fail too.
+    rig.cloud.fail(503, method="GetNode", zone=B, count=1)
+    rig.cloud.stock_out(A, at_once=True)
+    work = rig.work(Creation, on_pause=fail_the_next_look, on_warning=leave_a_node)
+    with work as creation, pytest.raises(error) as outcome:
+        creation.run(rig.places(A, B), NODE)
+    assert (outcome.type, rig.zones(), rig.count("CreateNode")) == (error, [A], 1)
+    assert "may exist" in creation.aftermath
+
+
+def test_a_tpu_that_is_preempted_at_once_gives_no_address(rig):
+    def preempt():
+        rig.cloud.heal()
+        rig.cloud.preempt(path(A))
+
+    rig.cloud.garble("html")
+    rig.cloud.set_operation_time(0)
+    with rig.work(Creation, on_warning=preempt) as creation, pytest.raises(Gone, match="PREEMPTED"):
+        creation.run(rig.places(A, B), NODE)
+    assert rig.zones() == [A]
+
+
+def test_a_timeout_gives_a_delete_command_that_works(rig):
+    rig.cloud.set_operation_time(600)
+    status, output, errors = rig.run(*CREATE, "--zone", A, "--timeout", "2")
+    assert (status, output, rig.zones()) == (4, "", [A])
+    rig.cloud.set_operation_time(0)
+    program, *words = shlex.split(errors.rpartition("Delete it with: ")[2])
+    assert (program, words[-2:]) == ("tpu-discovery", ["--api-endpoint", rig.url])
+    assert (rig.run(*words, "--yes").status, rig.zones()) == (0, [])
+
+
+@pytest.mark.parametrize(
+    ("rig", "number"),
+    [("rest", signal.SIGINT), ("grpc", signal.SIGTERM), ("grpc", signal.SIGHUP)],
+    indirect=["rig"],
+)
+def test_a_signal_says_what_may_be_billed(rig, number):
+    rig.cloud.set_operation_time(600)
+    rig.cloud.stock_out(A, at_once=True)
+    before = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests may run under nohup
+    with rig.started(*CREATE, *BOTH) as process:
+        signal.signal(signal.SIGHUP, before)
+        eventually(lambda: rig.count("GetOperation"), timeout=90)
+        process.send_signal(number)
+        output, errors = process.communicate()
+    assert (process.returncode, output) == (128 + number, "")
+    assert f"Interrupted by {number.name}. trainer in {B} may exist" in errors
+    assert errors.endswith(f"delete trainer --project lab --zone {B} --api-endpoint {rig.url}\n")

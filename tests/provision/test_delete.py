@@ -1,0 +1,90 @@
+"""`delete` removes just the TPU that the operator saw."""
+
+import json
+
+import pytest
+
+from tests.provision.rig import DELETE, A, B, path
+from tpu_discovery_service.provision.deletion import Deletion
+from tpu_discovery_service.provision.failures import Failure
+
+
+def test_it_shows_the_tpu_and_waits_until_it_is_gone(rig):
+    rig.cloud.create(path(A), accelerator_type="v4-32", labels={"team": "speech"})
+    rig.cloud.create(path(B))
+    rig.cloud.fail(503, method="GetOperation", count=1)
+    status, output, errors = rig.run(*DELETE, "--yes", "--json")
+    assert (status, rig.zones()) == (0, [B])
+    assert json.loads(output) == {"name": "trainer", "project": "lab", "zone": A, "deleted": True}
+    assert "v4-32, READY, 4 workers" in errors
+    assert "team=speech" in errors
+    assert "SECRET" not in errors
+
+
+def test_without_a_terminal_it_needs_yes(rig):
+    status, _, errors = rig.run(*DELETE)
+    assert (status, rig.cloud.calls()) == (2, {})
+    assert "--yes" in errors
+
+
+def test_a_missing_tpu_is_exit_3(rig):
+    assert (rig.run(*DELETE, "--yes").status, rig.count("DeleteNode")) == (3, 0)
+
+
+def test_a_denial_names_the_role(rig):
+    rig.cloud.create(path(A))
+    rig.cloud.fail(reason="IAM_PERMISSION_DENIED", method="DeleteNode")
+    status, _, errors = rig.run(*DELETE, "--yes")
+    assert status == 7
+    assert "roles/tpu.admin" in errors
+    assert errors.endswith("Nothing was deleted.\n")
+
+
+def test_a_queued_resources_node_is_left_to_its_queued_resource(rig):
+    request = f"projects/lab/locations/{A}/queuedResources/request"
+    rig.cloud.queue(request, node_ids=["trainer"])
+    rig.cloud.advance(request, "ACTIVE")
+    status, _, errors = rig.run(*DELETE, "--yes")
+    assert (status, rig.count("DeleteNode")) == (2, 0)
+    assert f"queued-resources delete request --project lab --zone {A} --force" in errors
+
+
+def test_a_tpu_that_is_already_going_is_waited_for(rig):
+    rig.cloud.create(path(A), state="DELETING")
+    with rig.work(Deletion, on_pause=lambda: rig.zones() and rig.cloud.delete(path(A))) as deletion:
+        deletion.run(*rig.places(A), ask=False)
+    assert (rig.zones(), rig.count("DeleteNode")) == ([], 0)
+
+
+def test_a_lost_answer_is_followed_by_a_look(rig):
+    rig.cloud.create(path(A))
+    rig.cloud.fail(504, method="DeleteNode")
+    with rig.work(Deletion, on_pause=lambda: rig.zones() and rig.cloud.delete(path(A))) as deletion:
+        deletion.run(*rig.places(A), ask=False)
+    assert (rig.zones(), rig.count("DeleteNode")) == ([], 1)
+
+
+def test_a_lost_request_is_not_called_a_success(rig):
+    rig.cloud.create(path(A))
+    rig.cloud.fail(504, method="DeleteNode")
+    with rig.work(Deletion) as deletion, pytest.raises(Failure):
+        deletion.run(*rig.places(A), ask=False)
+    assert "may still exist and be billed" in deletion.aftermath
+
+
+@pytest.mark.parametrize("rig", ["rest"], indirect=True)
+@pytest.mark.parametrize(
+    ("typed", "replaced", "code", "left"),
+    [(b"y\n", False, 0, []), (b"\n", False, 1, [A]), (b"y\n", True, 5, [A])],
+)
+def test_a_terminal_is_asked(rig, typed, replaced, code, left):
+    def answer():
+        if replaced:
+            rig.cloud.create(path(A))
+        return typed
+
+    rig.cloud.create(path(A))
+    status, output, screen = rig.on_a_terminal(*DELETE, answer=answer)
+    assert (status, output, rig.zones()) == (code, "", left)
+    assert screen.index("READY") < screen.index("[y/N]")
+    assert (f"deleting trainer in {A}\x1b[K" in screen) == (code == 0)
