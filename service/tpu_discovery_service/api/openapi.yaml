@@ -231,6 +231,54 @@ paths:
         "409": {$ref: "#/components/responses/Conflict"}
         "503": {$ref: "#/components/responses/Unavailable"}
 
+  /node-pools:
+    get:
+      operationId: listNodePools
+      summary: How to schedule onto each GKE node pool
+      parameters:
+        - $ref: "#/components/parameters/cluster"
+        - $ref: "#/components/parameters/wait"
+        - $ref: "#/components/parameters/If-None-Match"
+      responses: &node-pools
+        "200":
+          description: The pools by name, and the clusters that could not be read.
+          headers: *headers
+          content:
+            application/json:
+              schema:
+                type: object
+                required: [node_pool_names, node_pools, unchecked]
+                properties:
+                  node_pool_names: {type: array, items: {type: string}}
+                  node_pools: {type: array, items: {$ref: "#/components/schemas/NodePool"}}
+                  unchecked: {$ref: "#/components/schemas/Unchecked"}
+        "304": {$ref: "#/components/responses/NotModified"}
+        "400": {$ref: "#/components/responses/InvalidRequest"}
+        "404":
+          description: "`not_found`: no such pool, or no `--gke-cluster` names the cluster."
+          content:
+            application/problem+json:
+              schema: {$ref: "#/components/schemas/Problem"}
+        "429": {$ref: "#/components/responses/TooManyWaiters"}
+        "503": {$ref: "#/components/responses/Unavailable"}
+
+  /node-pools/{name}:
+    get:
+      operationId: getNodePool
+      summary: The same, with only the pool of this name
+      parameters:
+        - name: name
+          in: path
+          required: true
+          schema: {type: string, pattern: "^[A-Za-z0-9_.~+%-]{1,253}$"}
+          example: tpu-pool
+        - $ref: "#/components/parameters/cluster"
+        - $ref: "#/components/parameters/wait"
+        - $ref: "#/components/parameters/If-None-Match"
+      responses:
+        <<: *node-pools
+        "409": {$ref: "#/components/responses/Conflict"}
+
   /discovery/tpu/v1: &document
     get:
       summary: The discovery document that an unmodified TensorFlow reads
@@ -360,6 +408,11 @@ components:
       in: query
       description: Only TPUs from this source.
       schema: {type: string, enum: [cloud-tpu, inventory, kubernetes]}
+    cluster:
+      name: cluster
+      in: query
+      description: Only pools of this cluster, as NAME, LOCATION/NAME, PROJECT/LOCATION/NAME or its full name.
+      schema: {type: string, pattern: "^[A-Za-z0-9_.:/-]{1,512}$"}
     status:
       name: status
       in: query
@@ -530,6 +583,41 @@ components:
                   address: *text
                   port: {type: integer}
                   external_address: *text
+    NodePool:
+      type: object
+      required: [name, cluster, state, machine_type, allocatable_cpu_per_node, has_gpu,
+                 allocatable_gpu_per_node, static_gpu_count, tpu_type, tpu_topology, tpu_chips_per_node,
+                 node_selector, tolerations, instructions]
+      properties:
+        name: {type: string}
+        cluster: {type: string, description: projects/P/locations/L/clusters/C}
+        state: {type: string, description: GKE's word.}
+        machine_type: {type: string}
+        allocatable_cpu_per_node:
+          type: [number, "null"]
+          description: Null if Compute Engine does not know the machine type.
+        has_gpu: {type: boolean}
+        allocatable_gpu_per_node: *count
+        static_gpu_count:
+          <<: *count
+          description: Over all zones. Null with no GPU, or if the pool autoscales.
+        tpu_type: *text
+        tpu_topology: *text
+        tpu_chips_per_node: *count
+        node_selector: {type: object, additionalProperties: {type: string}}
+        tolerations:
+          type: array
+          items:
+            type: object
+            required: [key, operator, value, effect]
+            properties:
+              key: {type: string}
+              operator: {const: Equal}
+              value: {type: string}
+              effect: {enum: [NoSchedule, PreferNoSchedule, NoExecute, null]}
+        instructions:
+          <<: *text
+          description: The steps to use GPUDirect, on the machine types that need them.
     Unchecked:
       type: array
       description: Scopes that could not be read.
@@ -582,9 +670,12 @@ components:
           type: array
           items:
             type: object
-            required: [name, source, project, zone, namespace, status]
+            anyOf:
+              - {title: A TPU, required: [name, source, project, zone, namespace, status]}
+              - {title: A node pool, required: [name, cluster]}
             properties:
               name: {type: string}
+              cluster: {type: string}
               source: {type: string}
               project: *text
               zone: *text

@@ -1,0 +1,67 @@
+"""The routes under /node-pools."""
+
+import re
+
+from flask import Blueprint, Response, jsonify
+
+from tpu_discovery._errors import InvalidRequest
+from tpu_discovery._node_pools import check_pool_name
+
+from ..cache.refresher import Refresher
+from ..fleet import node_pool_offer as offer
+from ..fleet.node_pool import NodePool
+from ..fleet.node_pool_lookup import find_pools
+from ..fleet.refusals import unchecked_entries
+from .basis import ask
+from .query import Query
+
+_CLUSTER = re.compile(r"[A-Za-z0-9_.:/-]{1,512}")
+
+
+def blueprint(refresher: Refresher) -> Blueprint:
+    routes = Blueprint("node_pools", __name__)
+
+    @routes.get("/node-pools")
+    def list_pools() -> Response:
+        return _answer(refresher, None)
+
+    @routes.get("/node-pools/<name>")
+    def get_pool(name: str) -> Response:
+        return _answer(refresher, check_pool_name(name))
+
+    return routes
+
+
+def _answer(refresher: Refresher, name: str | None) -> Response:
+    cluster = Query("cluster", "wait").text("cluster")
+    if cluster is not None and not _CLUSTER.fullmatch(cluster):
+        raise InvalidRequest(f"cluster={cluster[:80]!r} is not valid. Use [[PROJECT/]LOCATION/]NAME.")
+    found = ask(refresher, lambda snapshot, now: find_pools(snapshot, now, name, cluster))
+    return jsonify(
+        node_pool_names=[pool.name for pool in found.pools],
+        node_pools=[_description(pool) for pool in found.pools],
+        unchecked=unchecked_entries(found.unchecked),
+    )
+
+
+def _description(pool: NodePool) -> dict[str, object]:
+    gpus, tpu = offer.gpus_per_node(pool), offer.tpu(pool)
+    return {
+        "name": pool.name,
+        "cluster": pool.cluster,
+        "state": pool.state,
+        "machine_type": pool.machine_type,
+        "allocatable_cpu_per_node": offer.allocatable_cpu(pool),
+        "has_gpu": gpus is not None,
+        "allocatable_gpu_per_node": gpus,
+        "static_gpu_count": offer.static_gpu_count(pool),
+        "tpu_type": tpu.type,
+        "tpu_topology": tpu.topology,
+        "tpu_chips_per_node": tpu.chips,
+        "node_selector": offer.node_selector(pool),
+        "tolerations": [
+            {"key": taint.key, "operator": "Equal", "value": taint.value, "effect": taint.effect}
+            for taint in pool.taints
+        ],
+        "instructions": offer.instructions(pool),
+    }

@@ -1,0 +1,96 @@
+"""What a node pool offers a Pod, and how the Pod gets there. The sums follow Google's Cluster Toolkit."""
+
+import re
+from dataclasses import dataclass
+
+from .node_pool import NodePool
+
+# What GKE leaves to Pods of a node's first four CPUs, and of each further one.
+_FIRST_CPUS = (0.94, 0.99, 0.995, 0.995)
+_FURTHER_CPU = 0.9975
+
+_TPU_MACHINE = re.compile(r"((?:ct|tpu)[0-9][a-z0-9]*)-[a-z]+-([1-9][0-9]?)t(?:-.+)?")
+_FLAT = {1: "1x1", 4: "2x2", 8: "2x4"}
+_CUBE = {4: "2x2x1"}
+# For each machine series: its gke-tpu-accelerator label, and the topology of one host with so many chips.
+_TPU_SERIES = {
+    "ct3": ("tpu-v3-device", _FLAT),
+    "ct3p": ("tpu-v3-slice", _FLAT),
+    "ct4p": ("tpu-v4-podslice", _CUBE),
+    "ct5l": ("tpu-v5-lite-device", _FLAT),
+    "ct5lp": ("tpu-v5-lite-podslice", _FLAT),
+    "ct5p": ("tpu-v5p-slice", _CUBE),
+    "ct6e": ("tpu-v6e-slice", _FLAT),
+    "tpu7x": ("tpu7x", _CUBE),
+}
+
+# For each machine type: its kind of GPUDirect, and how many networks its GPUs use.
+_GPU_DIRECT = {"a3-highgpu-8g": ("TCPX", 4), "a3-megagpu-8g": ("TCPXO", 8)}
+_GPU_DIRECT_STEPS = """\
+{machine} can move data between GPUs on different nodes with GPUDirect-{kind}. To use it:
+1. Check that the cluster has multi-networking, and the pool {networks} more networks for its GPUs.
+2. Check that the nccl-{word}-installer DaemonSet and the NRI device injector run on the pool's nodes.
+3. Add the {word}-daemon sidecar to the Pod, in the version that goes with that installer.
+4. Annotate the Pod with the sidecar's GPU devices and with the {networks} network interfaces.
+5. Request all 8 GPUs, and put /usr/local/nvidia/lib64 on LD_LIBRARY_PATH so that NCCL finds the plugin.
+Manifests and NCCL settings: https://cloud.google.com/kubernetes-engine/docs/how-to/gpu-bandwidth-gpudirect-tcpx"""
+
+
+@dataclass(frozen=True)
+class NodeTpu:
+    """None is unknown, or that the node has no TPU."""
+
+    type: str | None = None
+    topology: str | None = None
+    chips: int | None = None
+
+
+def allocatable_cpu(pool: NodePool) -> float | None:
+    cpus = _usable_cpus(pool)
+    if cpus is None:
+        return None
+    return round(sum(_FIRST_CPUS[:cpus]) + _FURTHER_CPU * max(0, cpus - len(_FIRST_CPUS)), 4)
+
+
+def gpus_per_node(pool: NodePool) -> int | None:
+    """A TPU machine's accelerators are its chips."""
+    return None if tpu(pool).chips else pool.accelerators or None
+
+
+def static_gpu_count(pool: NodePool) -> int | None:
+    gpus = gpus_per_node(pool)
+    return None if gpus is None or pool.static_nodes is None else gpus * pool.static_nodes
+
+
+def tpu(pool: NodePool) -> NodeTpu:
+    machine = _TPU_MACHINE.fullmatch(pool.machine_type)
+    if not machine:
+        return NodeTpu()
+    chips = int(machine[2])
+    label, shapes = _TPU_SERIES.get(machine[1], (None, {}))
+    # With no placement at all, each node is a slice of its own.
+    single_host = None if pool.placement_policy else shapes.get(chips)
+    return NodeTpu(label, pool.tpu_topology or single_host, chips)
+
+
+def node_selector(pool: NodePool) -> dict[str, str]:
+    found = tpu(pool)
+    labels = {"nodepool": pool.name, "tpu-accelerator": found.type, "tpu-topology": found.topology}
+    return {f"cloud.google.com/gke-{key}": value for key, value in labels.items() if value}
+
+
+def instructions(pool: NodePool) -> str | None:
+    if pool.machine_type not in _GPU_DIRECT:
+        return None
+    kind, networks = _GPU_DIRECT[pool.machine_type]
+    return _GPU_DIRECT_STEPS.format(
+        machine=pool.machine_type, kind=kind, word=kind.lower(), networks=networks
+    )
+
+
+def _usable_cpus(pool: NodePool) -> int | None:
+    if pool.machine_type.count("-") == 1:  # a shared core, such as e2-medium
+        return 1
+    if pool.vcpus and pool.threads_per_core:
+        return max(1, pool.vcpus * pool.threads_per_core // 2)
+    return pool.vcpus
