@@ -52,9 +52,13 @@ def _kubernetes(settings: Settings) -> Iterator[Source]:
 
 def _node_pools(settings: Settings) -> Iterator[Source]:
     for cluster in settings.gke_clusters:
-        from ..sources.gke import NodePoolSource
+        yield _cluster_pools(settings.api, cluster)
 
-        yield NodePoolSource(settings.api, cluster)
+
+def _cluster_pools(api: Endpoint | DiscoveryUrl, cluster: str) -> Source:
+    from ..sources.gke import NodePoolSource
+
+    return NodePoolSource(api, cluster)
 
 
 def _inventories(settings: Settings) -> Iterator[Source]:
@@ -75,3 +79,4 @@ def _demo(settings: Settings, stack: ExitStack) -> Iterator[Source]:
     fields = {"event": "emulator_listening", "url": emulator.url}
     _log.info("The demo's emulator is at %s", emulator.url, extra={"fields": fields})
     yield from _project(Endpoint.parse(emulator.grpc_url), demo.PROJECT, None)
+    yield _cluster_pools(Endpoint.parse(emulator.url), demo.CLUSTER)
