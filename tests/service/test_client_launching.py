@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import signal
 import subprocess
 from urllib.parse import urlsplit
 
@@ -129,3 +130,66 @@ def test_a_job_from_fallback_is_protected_once_the_service_is_back(serve, cloud,
     await_warning(process, "watched from now on")
     cloud.create(NODE, addresses=ADDRESSES)
     assert process.wait(30) == 5
+
+
+def await_watch(service):
+    eventually(lambda: "tpu_discovery_waiters 1" in service.get("/metrics").text)
+
+
+def test_a_twin_in_another_zone_does_not_hide_a_loss(serve, cloud, job):
+    cloud.create(NODE, addresses=ADDRESSES)
+    service = serve()
+    process = job(service, "train", "--rank", "1")
+    await_watch(service)
+    cloud.create(NODE.replace("us-central2-b", "us-west4-a"))
+    eventually(lambda: service.get("/tpus/train").code == "ambiguous")
+    cloud.create(NODE, addresses=["127.0.0.8", "127.0.0.9"])
+    assert process.wait(30) == 5
+
+
+def test_neither_a_file_that_stands_in_nor_a_repair_stops_a_job(emulator, cloud, job, tmp_path):
+    cloud.create(NODE, addresses=ADDRESSES, createTime="2026-01-01T00:00:00Z")
+    endpoints = cloud.get(NODE)["networkEndpoints"]
+    (tmp_path / "tpus.json").write_text(json.dumps([{"name": NODE, "networkEndpoints": endpoints}]))
+    cloud.fail(503)
+    source = ("--project", "p", "--api-endpoint", emulator.grpc_url, "--refresh", 0.1)
+    with Service(*source, "--inventory", tmp_path / "tpus.json") as service:
+        eventually(lambda: service.get("/tpus/train/master").status == 200)
+        process = job(service, "train", "--rank", "1")
+        for change in (cloud.heal, lambda: cloud.update(NODE, state="REPAIRING", networkEndpoints=None)):
+            await_watch(service)
+            change()
+            with pytest.raises(subprocess.TimeoutExpired):
+                process.wait(4)
+        cloud.preempt(NODE)
+        assert process.wait(30) == 5
+
+
+def test_a_job_that_dies_before_the_service_hears_of_the_preemption_exits_5(emulator, cloud, job):
+    cloud.create(NODE, addresses=ADDRESSES)
+    with Service("--project", "p", "--api-endpoint", emulator.grpc_url) as service:
+        process = job(service, "train", "--rank", "1")
+        cloud.preempt(NODE)
+        process.stdin.close()  # so its `read` fails
+        assert process.wait(30) == 5
+
+
+def test_signals_reach_the_job_in_its_grace_and_end_what_a_wrapper_leaves(serve, cloud):
+    cloud.create(NODE, addresses=["127.0.0.3"])
+    service = serve()
+
+    def start(script):
+        line = [COMMAND, "exec", "train", "--framework", "jax", "--stop-on-loss", "--url", service.url]
+        return subprocess.Popen([*line, "--", "sh", "-c", script], stdout=subprocess.PIPE, text=True)
+
+    with start("sleep 100 & echo running; wait") as wrapper:
+        assert wrapper.stdout.readline() == "running\n"
+        wrapper.terminate()
+        assert wrapper.communicate(timeout=30)[0] == ""  # the pipe ends only when `sleep` has
+    traps = "trap 'echo told' TERM; trap 'echo saved; exit' USR1; echo running"
+    with start(f"{traps}; while :; do sleep 0.1; done") as saver:
+        assert saver.stdout.readline() == "running\n"
+        cloud.preempt(NODE)
+        assert saver.stdout.readline() == "told\n"
+        saver.send_signal(signal.SIGUSR1)
+        assert (saver.communicate(timeout=20)[0], saver.returncode) == ("saved\n", 5)

@@ -13,13 +13,14 @@ from ._errors import DiscoveryError, Gone, NotFound, Unavailable
 from ._machine import this_machine
 from ._options import ALLOWANCES, Options
 from ._polling import Outcome
-from ._results import Resolution
+from ._results import Description, Resolution
 from ._service import Service
 from ._subjects import located, named
 from ._targets import Target
 
 _FIRST_PAUSE = 0.25
 _LONGEST_PAUSE = 5.0
+_CHECK_STEP = 0.5  # an unchanged answer shows that its listing is new only when it is given again
 
 
 class _Subject(NamedTuple):
@@ -54,6 +55,7 @@ class LossWatch:
         self._service = service
         self._tpu = tpu
         self._warn = warn
+        self._known: Description | None = None
         self._troubles: set[str] = set()
         self._place = place._replace(allow=",".join(ALLOWANCES))
         self._floor = time.monotonic() - (tpu.age or 0)
@@ -64,9 +66,8 @@ class LossWatch:
         pause = _FIRST_PAUSE
         while True:
             try:
-                if self._subject and self._subject.options.generation:
-                    return self._follow(self._subject)
-                if loss := self._adopt():
+                subject = self._subject
+                if loss := self._follow(subject) if subject and subject.options.generation else self._adopt():
                     return loss
             except Exception as error:
                 self._trouble(error)
@@ -74,18 +75,19 @@ class LossWatch:
             pause = min(2 * pause, _LONGEST_PAUSE)
 
     def check(self, seconds: float) -> DiscoveryError | None:
-        """Return a loss that is known now, or within `seconds`. For a job that has already failed."""
-        subject, deadline = self._subject, time.monotonic() + seconds
+        """For a job that has just failed: the loss in the next listing, if that comes within `seconds`."""
+        subject, failed = self._subject, time.monotonic()
         if subject is None:
             return None
         poll = self._service.poll(subject.target, subject.options)
         with contextlib.suppress(DiscoveryError):
             while True:
-                seen = poll.next(deadline)
+                seen = poll.next(min(failed + seconds, time.monotonic() + _CHECK_STEP))
                 # There is no job left to protect, so the listing need only not be plainly too old.
                 if seen.latest >= subject.floor - 1 and (loss := subject.loss(seen.outcome)):
-                    return loss
-                if isinstance(seen.outcome, Unavailable) or time.monotonic() >= deadline:
+                    return loss if self._is_real(loss, subject) else None
+                settled = isinstance(seen.outcome, Unavailable) or seen.earliest >= failed
+                if settled or time.monotonic() >= failed + seconds:
                     break
         return None
 
@@ -99,26 +101,57 @@ class LossWatch:
         return _Subject(target, options._replace(generation=self._tpu.generation), self._floor)
 
     def _narrowed(self, subject: _Subject) -> _Subject:
-        """Add the project and zone if they can be had, so that a twin or a denied zone cannot hide a loss."""
+        """Add the TPU's place if it can be had, so that a twin or a denied zone cannot hide a loss."""
+        with contextlib.suppress(DiscoveryError):
+            described = self._describe(subject)
+            if described.get("generation") == subject.options.generation:
+                self._known = described
+                place = {key: described.get(key) for key in ("project", "zone", "namespace")}
+                given = {key: value for key, value in place.items() if isinstance(value, str)}
+                return subject._replace(options=subject.options._replace(**given))  # type: ignore[arg-type]
         with contextlib.suppress(DiscoveryError):
             target, options = located(self._service, subject.options)
             if target.names == subject.target.names:
                 return subject._replace(options=options)
         return subject
 
-    def _follow(self, subject: _Subject) -> DiscoveryError:
+    def _describe(self, subject: _Subject) -> Description:
+        given = subject.options
+        place = Options(
+            zone=given.zone, project=given.project, namespace=given.namespace, source=given.source
+        )
+        return self._service.describe(subject.target, place)
+
+    def _follow(self, subject: _Subject) -> DiscoveryError | None:
+        """None if the TPU has taken another generation and is still the job's."""
         self._subject = subject = self._narrowed(subject)
         poll = self._service.poll(subject.target, subject.options)
-        while True:
+        while self._subject is subject:
             seen = poll.next()
             if loss := subject.loss(seen.outcome):
                 # A gone TPU of the job's own generation is gone, however old the listing.
                 ours = loss.code == "gone" and loss.problem.get("generation") == subject.options.generation
-                if ours or seen.earliest >= subject.floor:
+                if not (ours or seen.earliest >= subject.floor):
+                    poll.distrust(briefly=seen.latest > subject.floor - 1)
+                elif self._is_real(loss, subject):
                     return loss
-                poll.distrust(briefly=seen.latest > subject.floor - 1)
             elif isinstance(seen.outcome, Unavailable) and not poll.held:
                 self._trouble(seen.outcome)
+        return None
+
+    def _is_real(self, loss: DiscoveryError, subject: _Subject) -> bool:
+        """A generation also changes when a file stands in for the API, or a node lists no address."""
+        known = self._known
+        if loss.code != "replaced" or known is None:
+            return True
+        now = self._describe(subject)
+        if now.get("source") == known.get("source"):
+            same_node = now.get("created") is not None and now.get("created") == known.get("created")
+            return not (same_node and now.get("source") == "cloud-tpu" and not any(_addresses(now)))
+        if _addresses(now) == _addresses(known):
+            self._subject = subject.pinned(now.get("generation"), subject.floor)
+            return False
+        return now.get("source") != "inventory"
 
     def _adopt(self) -> DiscoveryError | None:
         """A job that the service did not start has no generation. Learn it from a later listing."""
@@ -159,3 +192,7 @@ class LossWatch:
             self._warn(
                 f"The job runs on, but a loss of its TPU would go unseen for now. {str(error) or kind}"
             )
+
+
+def _addresses(described: Description) -> list[object]:
+    return [worker.get("address") for worker in described["workers"]]

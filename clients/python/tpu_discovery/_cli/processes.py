@@ -7,7 +7,7 @@ import errno
 import os
 import signal
 import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 from . import terminal
 
@@ -25,7 +25,7 @@ def become(command: Sequence[str], environ: Mapping[str, str]) -> int:
     # Python ignores these two, and a program would inherit that.
     ignored = {number: signal.signal(number, signal.SIG_DFL) for number in (signal.SIGPIPE, signal.SIGXFSZ)}
     try:
-        os.execvpe(command[0], list(command), environ)
+        os.execvpe(command[0], list(command), {name: value for name, value in environ.items() if name})
     except OSError as error:
         for number, handler in ignored.items():
             signal.signal(number, handler)
@@ -59,7 +59,7 @@ def descendants(spared: Collection[int] = ()) -> list[int]:
     return found
 
 
-def end_descendants(grace: float, spared: Collection[int]) -> None:
+def end_descendants(grace: float, spared: Collection[int], pause: Callable[[float], object]) -> None:
     """A process group would not do: torchrun starts each of its workers in a session of its own."""
     for pid in descendants(spared):
         send(pid, signal.SIGTERM)
@@ -69,7 +69,7 @@ def end_descendants(grace: float, spared: Collection[int]) -> None:
         if time.monotonic() >= deadline:
             for pid in left:
                 send(pid, signal.SIGKILL)
-        time.sleep(_STEP)
+        pause(_STEP)
     if left:
         terminal.warn(f"These processes could not be ended: {', '.join(map(str, left))}.")
 

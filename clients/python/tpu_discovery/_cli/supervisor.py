@@ -9,6 +9,7 @@ import contextlib
 import os
 import signal
 import threading
+import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from .._errors import DiscoveryError, Gone
@@ -24,17 +25,20 @@ _PASSED_ON = frozenset(
         signal.SIGUSR1,
         signal.SIGUSR2,
         signal.SIGALRM,
+        signal.SIGPWR,
+        *range(signal.SIGRTMIN, signal.SIGRTMAX + 1),
     }
 )
+_ENDING = frozenset({signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM})
 _AWAITED = _PASSED_ON | {signal.SIGCHLD}
 
 # From linux/prctl.h.
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 
-# After a job fails: how long the service has to learn of a loss, and how long the question may take in all.
-_LINGER = 1.0
-_CHECK_LIMIT = 2.0
+# After a job fails: how long the service has to learn of a loss, and how long a last question may take.
+_LINGER = 8.0  # more than the default time between its listings
+_LAST_QUESTION = 2.0
 
 
 class Supervisor:
@@ -53,24 +57,36 @@ class Supervisor:
         self._in_background(self._watch.wait)
         self._attend(job)
         if self._status and not self._loss:
-            linger = 0 if self._signalled else _LINGER
-            self._in_background(lambda: self._watch.check(linger), wait=_CHECK_LIMIT)
+            self._ask_why(0 if self._signalled else _LINGER)
         if self._loss and self._status != 0:
-            self._stop(self._loss, spared)
+            self._stop(job, self._loss, spared)
+        if self._signalled:  # a wrapper script that was told to end may have left its workers running
+            processes.end_descendants(self._grace, spared, time.sleep)
         return _end_as(self._status or 0)
 
     def _attend(self, job: int) -> None:
         for number in _PASSED_ON:  # for a signal that a thread left over from a DNS look-up receives
             signal.signal(number, lambda received, _: processes.send(job, received))
         while self._status is None and self._loss is None:
-            received = signal.sigtimedwait(_AWAITED, 1)
-            if received and received.si_signo in _PASSED_ON:
-                self._signalled = True
-                if not _reached(job, received):
-                    processes.send(job, received.si_signo)
+            self._pass_on(job, 1)
             self._status = _reap().get(job)
 
-    def _in_background(self, find: Callable[[], DiscoveryError | None], wait: float = 0) -> None:
+    def _pass_on(self, job: int, seconds: float) -> None:
+        received = signal.sigtimedwait(_AWAITED, seconds)
+        if received and received.si_signo in _PASSED_ON and self._status is None:
+            self._signalled |= received.si_signo in _ENDING
+            if not _reached(job, received):
+                processes.send(job, received.si_signo)
+
+    def _ask_why(self, linger: float) -> None:
+        """A job often dies of a peer's preemption before the service has heard of it."""
+        asking = self._in_background(lambda: self._watch.check(linger))
+        deadline = time.monotonic() + linger + _LAST_QUESTION
+        while asking.is_alive() and self._loss is None and time.monotonic() < deadline:
+            if signal.sigtimedwait(_ENDING, 0.02):
+                return
+
+    def _in_background(self, find: Callable[[], DiscoveryError | None]) -> threading.Thread:
         def report() -> None:
             self._loss = find() or self._loss
             signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGCHLD)
@@ -80,13 +96,12 @@ class Supervisor:
             thread.start()
         except RuntimeError as error:
             terminal.warn(f"The TPU cannot be watched ({error}).")
-        else:
-            thread.join(wait)
+        return thread
 
-    def _stop(self, loss: DiscoveryError, spared: Sequence[int]) -> None:
+    def _stop(self, job: int, loss: DiscoveryError, spared: Sequence[int]) -> None:
         if self._status is None:
             terminal.tell(f"The TPU is lost. Stopping the job, by force after {self._grace:g} s.")
-        processes.end_descendants(self._grace, spared)
+        processes.end_descendants(self._grace, spared, lambda seconds: self._pass_on(job, seconds))
         _reap()
         raise Gone(f"The job has lost its TPU. {loss}")
 
