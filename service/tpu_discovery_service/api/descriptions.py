@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from ..fleet.selection import Selection
-from ..fleet.tpu import Tpu
+from ..fleet.tpu import Status, Tpu, Worker
 
 
 def summary(selection: Selection) -> dict[str, object]:
@@ -35,8 +35,9 @@ def summary(selection: Selection) -> dict[str, object]:
 
 
 def description(selection: Selection) -> dict[str, object]:
+    gone = selection.worst.status is Status.GONE  # then so is the whole, and it shows no address
     placed = (
-        {"slice": slice_index, "worker": index, **worker._asdict()}
+        {"slice": slice_index, "worker": index, **(Worker(None, worker.port) if gone else worker)._asdict()}
         for slice_index, tpu in enumerate(selection.slices)
         for index, worker in enumerate(tpu.workers)
     )

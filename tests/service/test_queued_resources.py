@@ -1,0 +1,151 @@
+"""Queued resources and multislice groups, from the request to its end."""
+
+import pytest
+
+from tests.service.rig import OTHER_ZONE, PROJECT, ZONE, cloud_source, node_name
+from tpu_discovery_service.sources.endpoint import Endpoint
+from tpu_discovery_service.sources.queued_resources import QueuedResourceSource
+
+
+def request_name(name, zone=ZONE):
+    return f"projects/{PROJECT}/locations/{zone}/queuedResources/{name}"
+
+
+JOB = request_name("job")
+FAIL_REQUESTS = {"method": "ListQueuedResources"}
+
+
+def sources(url):
+    return cloud_source(url), QueuedResourceSource(Endpoint.parse(url), PROJECT, None)
+
+
+@pytest.fixture
+def rig(start, emulator):
+    return start(*sources(emulator.grpc_url))
+
+
+def codes(rig, *names):
+    return [rig.get(f"/tpus/{name}/master").code for name in names]
+
+
+def test_a_request_answers_from_the_moment_that_it_is_made(cloud, start, api_url):
+    cloud.queue(JOB, node_count=2, prefix="part", accelerator_type="v4-16", spot=True)
+    rig = start(*sources(api_url)).refresh()
+    for name in ("job", "part-0", "part-1"):
+        reply = rig.get(f"/tpus/{name}/master?allow=not_ready")
+        assert (reply.code, reply.json["state"]) == ("not_ready", "WAITING_FOR_RESOURCES")
+    whole = rig.get("/tpus/job")
+    assert (whole.json["chips"], whole.json["spot"], whole.json["worker_count"]) == (16, True, 0)
+    assert "SECRET" not in whole.text + rig.get("/tpus").text
+    cloud.advance(JOB, "ACTIVE")
+    assert codes(rig.refresh(), "job", "part-0", "part-1", "part-2") == [None, None, None, "not_found"]
+    assert [(tpu["name"], tpu["group"]) for tpu in rig.get("/tpus").json["tpus"]] == [
+        ("part-0", "job"),
+        ("part-1", "job"),
+    ]
+
+
+def test_slices_are_joined_in_numeric_order(cloud, rig):
+    cloud.queue(JOB, node_count=12, accelerator_type="v4-16")
+    cloud.advance(JOB, "ACTIVE")
+    names = [f"job-{index}" for index in range(12)]
+    whole = rig.refresh().get("/tpus/job/endpoints").json
+    assert [each["name"] for each in whole["slices"]] == names
+    assert whole["endpoints"] == rig.get(f"/tpus/{','.join(names)}/endpoints").json["endpoints"]
+    found = rig.get(f"/whoami?ip={whole['endpoints'][21].partition(':')[0]}").json
+    assert (found["name"], found["slice"], found["worker"], found["rank"]) == ("job", 10, 1, 21)
+    variables = rig.get("/tpus/job/env?framework=jax&rank=21").json
+    assert (variables["MEGASCALE_NUM_SLICES"], variables["MEGASCALE_SLICE_ID"]) == ("12", "10")
+
+
+def test_a_group_needs_every_declared_slice_and_is_gone_if_one_is(cloud, rig):
+    cloud.queue(JOB, node_count=3)
+    cloud.advance(JOB, "ACTIVE")
+    last = rig.refresh().get("/tpus/job-2").json["workers"][0]["address"]
+    cloud.delete(node_name("job-1"))
+    reply = rig.refresh().get("/tpus/job/endpoints?allow=not_ready")
+    assert reply.code == "not_ready"
+    assert "job-1" in reply.json["detail"]
+    assert rig.get(f"/whoami?ip={last}").code == "not_ready"
+    cloud.preempt(node_name("job-0"))
+    assert codes(rig.refresh(), "job", "job-2") == ["gone", None]
+    assert last not in rig.get("/tpus/job").text
+
+
+def test_a_group_and_its_own_node_of_the_same_name_are_one(cloud, rig):
+    cloud.queue(JOB)
+    cloud.queue(request_name("pair"), node_ids=["pair", "pair-b"])
+    assert codes(rig.refresh(), "job", "pair") == ["not_ready", "not_ready"]
+    cloud.advance(JOB, "ACTIVE")
+    cloud.advance(request_name("pair"), "ACTIVE")
+    assert [rig.refresh().get(f"/tpus/{name}").json["worker_count"] for name in ("job", "pair")] == [1, 2]
+
+
+def test_a_request_in_another_zone_makes_a_name_ambiguous_until_it_fails(cloud, rig):
+    cloud.create(node_name("job"))
+    cloud.queue(request_name("job", OTHER_ZONE))
+    assert codes(rig.refresh(), "job") == ["ambiguous"]
+    cloud.advance(request_name("job", OTHER_ZONE), "FAILED", error="stockout")
+    assert codes(rig.refresh(), "job") == [None]
+
+
+@pytest.mark.parametrize(
+    ("state", "options", "reason"),
+    [
+        ("FAILED", {"error": "stockout"}, "stockout"),
+        ("FAILED", {"error": {"code": 8, "message": "Quota exceeded"}}, "Quota exceeded"),
+        ("FAILED", {"error": {"code": 13, "message": "An internal error"}}, "An internal error"),
+        ("SUSPENDED", {"initiator": "SERVICE"}, "suspended by Google"),
+        ("SUSPENDING", {"initiator": "USER", "nodes": False}, "suspended by a user"),
+    ],
+)
+def test_an_ended_request_is_gone_and_still_holds_quota(cloud, rig, state, options, reason):
+    cloud.queue(JOB, node_ids=["trainer"])
+    cloud.advance(JOB, "ACTIVE")
+    cloud.advance(JOB, state, **options)
+    rig.refresh()
+    for name in ("job", "trainer"):
+        reply = rig.get(f"/tpus/{name}/master")
+        assert (reply.status, reply.json["state"], reply.json["reason"]) == (410, state, reason)
+        assert "still holds quota" in reply.json["detail"]
+        assert "192.0.2." not in rig.get(f"/tpus/{name}").text
+
+
+def test_an_ended_request_does_not_hide_a_new_tpu_of_its_nodes_name(cloud, rig):
+    cloud.queue(JOB, node_ids=["trainer"])
+    cloud.advance(JOB, "SUSPENDED")
+    cloud.queue(request_name("second"), node_ids=["trainer"])
+    assert codes(rig.refresh(), "job", "second", "trainer") == ["gone", "not_ready", "not_ready"]
+    cloud.advance(request_name("second"), "ACTIVE")
+    assert codes(rig.refresh(), "job", "second", "trainer") == ["gone", None, None]
+
+
+@pytest.mark.parametrize("status", [403, 500])
+@pytest.mark.parametrize("age", [10, 1000])
+def test_a_failure_to_list_requests_never_affects_nodes(cloud, rig, status, age):
+    cloud.queue(JOB, node_count=2)
+    cloud.advance(JOB, "ACTIVE")
+    rig.refresh()
+    cloud.fail(status, **FAIL_REQUESTS)
+    cloud.delete(node_name("job-1"))
+    rig.now += age
+    node = rig.refresh().get("/tpus/job-0/master")
+    assert (node.status, node.stale) == (200, False)
+    assert codes(rig, "job-1", "absent") == ["not_found", "not_found"]
+    assert len(rig.get("/tpus/absent").json["unchecked"]) == 1
+    assert rig.get("/tpus/job/master").status == (409 if age < 300 else 503)
+    assert rig.get(f"/whoami?ip={node.text[7:].partition(':')[0]}").status == 503  # its rank would be a guess
+
+
+def test_a_failure_to_list_nodes_is_not_passed_off_as_waiting(cloud, rig):
+    cloud.queue(JOB, node_count=2)
+    cloud.advance(JOB, "ACTIVE")
+    cloud.fail(503, method="ListNodes")
+    assert codes(rig.refresh(), "job", "job-0", "absent") == ["unavailable"] * 3
+    assert rig.get("/readyz").status == 503
+
+
+def test_a_404_names_the_sources_that_are_off(rig):
+    detail = rig.refresh().get("/tpus/absent").json["detail"]
+    assert "--kubeconfig" in detail
+    assert "--project" not in detail
