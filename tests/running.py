@@ -88,6 +88,9 @@ class Service:
     def get(self, path, **options):
         return fetch(self.url, path, **options)
 
+    def await_ready(self):
+        eventually(lambda: self.get("/readyz").status == 200)
+
     def events(self, name):
         logged = (json.loads(line) for line in self.lines[:] if line.startswith("{"))
         return [line for line in logged if line.get("event") == name]

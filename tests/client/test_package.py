@@ -105,7 +105,7 @@ def test_version(run):
     assert run("--version") == (0, f"tpu-discovery {tpu_discovery.__version__}\n", "")
 
 
-@pytest.mark.parametrize("command", ["serve", "emulator"])
+@pytest.mark.parametrize("command", ["serve", "emulator", "create", "delete"])
 def test_the_services_commands_say_what_to_install(run, command):
     status, output, errors = run(command, "--demo")
     assert (status, output, errors.count("\n")) == (2, "", 1)

@@ -86,12 +86,12 @@ def test_a_revoked_key_is_a_denial_and_a_working_one_lists(tls_api, token_servic
     flags, env = tls_api
     token_service.revoked = True
     with Service(*flags, env=env | {"GOOGLE_APPLICATION_CREDENTIALS": key_file}) as service:
-        eventually(lambda: service.events("scope_failed"))
+        eventually(lambda: service.events("scope_failed")[1:])
         reply = service.get("/tpus/train/master")
         assert reply.code == "upstream_denied"
         assert "revoked" in reply.json["detail"]
         token_service.revoked = False
-        eventually(lambda: service.events("scope_loaded"))
+        service.await_ready()
         assert service.get("/tpus/train/master").text == "grpc://192.0.2.7:8470\n"
     assert "granted-token" not in "".join(service.lines)
 
@@ -99,7 +99,7 @@ def test_a_revoked_key_is_a_denial_and_a_working_one_lists(tls_api, token_servic
 def test_missing_credentials_say_how_to_log_in(tls_api):
     flags, env = tls_api
     with Service(*flags, env=env) as service:
-        (logged,) = eventually(lambda: service.events("scope_failed"))
+        logged, *_ = eventually(lambda: service.events("scope_failed")[1:])
         reply = service.get("/tpus/train/master")
         assert reply.code == "upstream_denied"
         assert "gcloud auth application-default login" in reply.json["detail"]

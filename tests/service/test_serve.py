@@ -78,7 +78,7 @@ def test_sources_combine_and_flags_outrank_variables(emulator, cloud, inventory)
         "TPU_DISCOVERY_PORT": "tcp://192.0.2.1:8400",  # Kubernetes injects this
     }
     with Service("--zone", ZONE, "--zone", OTHER_ZONE, "--inventory", inventory, env=env) as service:
-        eventually(lambda: len(service.events("scope_loaded")) == 5)
+        eventually(lambda: len(service.events("scope_loaded")) == 9)
         assert [tpu["name"] for tpu in service.get("/tpus").json["tpus"]] == ["filed", "one", "two"]
 
 
@@ -92,12 +92,12 @@ def test_the_discovery_variable_overrides_the_flag(emulator, cloud):
 def test_each_change_and_outage_is_logged_once(emulator, cloud):
     train = node_name("train")
     steps = [
-        (lambda: None, "scope_loaded"),
+        (lambda: eventually(lambda: len(service.events("scope_loaded")) == 2), "scope_loaded"),
         (lambda: cloud.create(train), "tpu_appeared"),
         (lambda: cloud.update(train, createTime="2030-01-01T00:00:00Z"), "tpu_replaced"),
         (lambda: cloud.preempt(train), "tpu_changed"),
         (lambda: cloud.delete(train), "tpu_removed"),
-        (lambda: cloud.fail(503), "scope_failed"),
+        (lambda: cloud.fail(503, method="ListNodes"), "scope_failed"),
         (cloud.heal, "scope_recovered"),
     ]
     with Service("--project", PROJECT, "--api-endpoint", emulator.grpc_url, "--refresh", 0.02) as service:
@@ -105,9 +105,8 @@ def test_each_change_and_outage_is_logged_once(emulator, cloud):
             act()
             eventually(lambda event=event: service.events(event))
     logged = [json.loads(line) for line in service.lines]
-    assert [line["event"] for line in logged if line["event"].startswith(("scope", "tpu"))] == [
-        event for _, event in steps
-    ]
+    of_nodes = [line["event"] for line in logged if line.get("scope") == f"projects/{PROJECT}/locations/-"]
+    assert of_nodes == [event for _, event in steps]
     assert service.events("tpu_changed")[0]["state"] == "PREEMPTED"
 
 

@@ -173,7 +173,7 @@ def test_a_route_that_cannot_wait_says_so(rig):
 def test_sigterm_gives_each_waiter_a_proper_answer(emulator, cloud, park):
     cloud.create(TRAIN)
     with Service("--project", PROJECT, "--api-endpoint", emulator.grpc_url) as service:
-        eventually(lambda: service.events("scope_loaded"))
+        service.await_ready()
         watchers = park(service, f"{MASTER}?wait=300", etag_of(service, MASTER), 50)
         waiters = park(service, "/tpus/absent?wait=300", count=50)
         assert service.stop() == 0

@@ -6,7 +6,6 @@ from typing import Any
 
 from google.api_core import exceptions as api
 from google.cloud import tpu_v2
-from google.cloud.tpu_v2.services.tpu.transports import TpuRestTransport
 
 from ..fleet.node import Node
 from ..sources import SourceError
@@ -73,9 +72,6 @@ class Calls:
         timeout = self._patience.for_one_call()
         try:
             with self._connection.calling(place.project, permission, timeout) as client:
-                if isinstance(client.transport, TpuRestTransport):
-                    # The sources' hook lets only listings through. These answers are checked by their names.
-                    client.transport._session.hooks["response"].clear()
                 yield client, {"timeout": timeout, "retry": None}
         except SourceError as error:  # its words are the service's
             raise Failure(place, permission, error.__cause__) from error

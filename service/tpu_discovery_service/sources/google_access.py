@@ -4,6 +4,7 @@ import functools
 import json
 import re
 from typing import Any
+from urllib.parse import urlsplit
 
 import google.auth
 import requests
@@ -35,8 +36,9 @@ def keep_valid(credentials: Credentials | None, timeout: float) -> None:
 
 def refuse_foreign_json(collections: tuple[str, ...], response: requests.Response, **_: Any) -> None:
     """A hook for listings. The libraries drop what they do not know, so would read `{"ok": 1}` as empty."""
+    listing = response.request.method == "GET" and urlsplit(response.url).path.split("/")[-1] in collections
     start = rf'\s*\{{\s*"({"|".join(collections)})"\s*:\s*\['
-    if not response.ok or re.match(start.encode(), response.content):
+    if not (listing and response.ok) or re.match(start.encode(), response.content):
         return
     try:
         fields = json.loads(response.content)
