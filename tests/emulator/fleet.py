@@ -14,3 +14,7 @@ def short_names(nodes):
 
 def addresses(node):
     return [endpoint.ip_address for endpoint in node.network_endpoints]
+
+
+def queued(resource, zone="zone-a", project="p"):
+    return f"projects/{project}/locations/{zone}/queuedResources/{resource}"

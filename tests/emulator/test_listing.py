@@ -107,4 +107,4 @@ def test_an_empty_listing_is_an_empty_object(http):
 def test_a_method_that_is_not_emulated_fails(cloud, client):
     cloud.create(name("a"))
     with pytest.raises((exceptions.MethodNotImplemented, exceptions.MethodNotAllowed)):
-        client.delete_node(name=name("a"))
+        client.stop_node(request={"name": name("a")})

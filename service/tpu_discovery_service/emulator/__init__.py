@@ -1,1 +1,1 @@
-"""A local stand-in for the Cloud TPU API. `server.Emulator` runs it, and `cloud.Cloud` steers it."""
+"""A local stand-in for Google's APIs. `server.Emulator` runs it, and `cloud.Cloud` steers it."""

@@ -15,7 +15,7 @@ _LARGEST_BODY = 16 * 2**20
 def create_app(cloud: Cloud) -> Flask:
     app = Flask(__name__, static_folder=None)
     app.config["MAX_CONTENT_LENGTH"] = _LARGEST_BODY
-    for blueprint in (rest_api.routes(cloud.tpu_api), discovery.routes(), control.routes(cloud)):
+    for blueprint in (rest_api.routes(cloud), discovery.routes(), control.routes(cloud)):
         app.register_blueprint(blueprint)
     app.register_error_handler(ApiError, rest_api.error_response)
     app.register_error_handler(DiscoveryError, _refused)

@@ -11,11 +11,17 @@ from . import factory, queued_factory
 from .arguments import choice, duration, flag, text, texts, whole
 from .calls import METHODS
 from .errors import usual_status
-from .faults import Failure, Faults, Garbling
+from .faults import Failure, Faults, Garbling, Shortage
+from .gke_api import GkeApi
+from .machine_types import MachineTypes
 from .messages import Encoding, parse_node
 from .names import Parent, collection_of
+from .node_pools import NodePools
 from .nodes import Nodes
+from .operations import Operations
+from .provisioning_api import ProvisioningApi
 from .queued import QueuedResources
+from .shortages import shortage
 from .tpu_api import TpuApi
 
 
@@ -29,7 +35,11 @@ class Cloud:
         self._nodes = Nodes(clock)
         self._faults = Faults()
         self._queued = QueuedResources(self._nodes)
+        self._pools = NodePools()
+        self._machine_types = MachineTypes()
         self.tpu_api = TpuApi(self._nodes, self._queued, self._faults)
+        self.provisioning_api = ProvisioningApi(self._nodes, Operations(clock), self._faults)
+        self.gke_api = GkeApi(self._pools, self._machine_types, self._faults)
 
     def put(self, node: Mapping[str, Any], *, drop_unknown: bool = False) -> None:
         """Store a node exactly as given, in place of any of that name."""
@@ -76,10 +86,12 @@ class Cloud:
         self.update(name, state="PREEMPTED", health=None)
 
     def delete(self, name: str) -> None:
-        """Remove a node, or a queued resource with its nodes. The next new node gets the addresses."""
+        """Remove a node, a node pool, or a queued resource with its nodes. Freed addresses are reused."""
         match collection_of(name):
             case "queuedResources":
                 self._queued.delete(name)
+            case "nodePools":
+                self._pools.delete(name)
             case _:
                 self._nodes.delete(name)
 
@@ -121,6 +133,25 @@ class Cloud:
         zone = Parent.of(name, "queuedResources").zone
         new_state = queued_factory.new_state(state, error, initiator, zone)
         self._queued.advance(name, new_state, nodes=flag("nodes", nodes))
+
+    def put_node_pool(self, cluster: str, pool: Mapping[str, Any]) -> None:
+        """Store a pool exactly as given, in place of any of that name in the cluster."""
+        self._pools.put(cluster, pool)
+
+    def put_machine_type(
+        self, name: str, *, guest_cpus: int, accelerators: Sequence[Mapping[str, Any] | tuple[str, int]] = ()
+    ) -> None:
+        """Offer it in every zone. An accelerator is in Compute Engine's JSON shape, or a type and a count."""
+        self._machine_types.put(name, guest_cpus, accelerators)
+
+    def set_operation_time(self, seconds: float) -> None:
+        """How long each new CreateNode or DeleteNode takes. `heal` leaves it."""
+        self.provisioning_api.operation_time = duration("seconds", seconds)
+
+    def stock_out(self, zone: str, *, kind: str = "stockout", at_once: bool = False) -> None:
+        """Fail every CreateNode in the zone: in its operation, or with `at_once` in the call itself."""
+        zone = text("zone", zone)
+        self._faults.stock_out(zone, Shortage(shortage(kind, zone), flag("atOnce", at_once)))
 
     def fail(
         self,
@@ -175,7 +206,7 @@ class Cloud:
         self._faults.release()
 
     def heal(self) -> None:
-        """End every failure, delay, garbling and unreachable zone, and let delayed calls go on."""
+        """End every failure, stockout, delay, garbling and unreachable zone, and let delayed calls go on."""
         self._faults.heal()
 
     def calls(self) -> dict[str, int]:

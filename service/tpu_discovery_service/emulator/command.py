@@ -12,13 +12,15 @@ from contextlib import contextmanager, suppress
 from tpu_discovery._addresses import is_host
 from tpu_discovery._errors import InvalidRequest
 
+_OPERATION_SECONDS = 1.0  # long enough to see a node CREATING
+
 
 def add_command(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
     parser = commands.add_parser(
         "emulator",
         help="run a local stand-in for the Cloud TPU API",
-        description="Run a local stand-in for Cloud TPU API v2, over REST and gRPC, with a sample fleet. "
-        "It prints its two URLs once it is listening. Port 0 means any free port.",
+        description="Run a local stand-in for Cloud TPU API v2 and GKE's node pools, over REST and gRPC, "
+        "with a sample fleet. It prints its two URLs once it is listening. Port 0 means any free port.",
     )
     fleet = parser.add_mutually_exclusive_group()
     fleet.add_argument(
@@ -71,6 +73,7 @@ def _serve(args: argparse.Namespace, bind: tuple[str, int], grpc_bind: tuple[str
     from .server import Emulator
 
     emulator = Emulator(bind, grpc_bind)
+    emulator.cloud.set_operation_time(_OPERATION_SECONDS)
     if args.fleet:
         fleet_file.load(emulator.cloud, map(Path, args.fleet))
     elif not args.empty:

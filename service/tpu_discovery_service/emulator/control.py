@@ -1,15 +1,15 @@
 """The control API: the methods of `Cloud`, over HTTP."""
 
 import inspect
-import json
 import re
 from collections.abc import Callable
 from typing import Any
 
-from flask import Blueprint, request
+from flask import Blueprint
 
 from tpu_discovery._errors import InvalidRequest
 
+from .bodies import json_body
 from .cloud import Cloud
 
 _Json = dict[str, Any]
@@ -21,12 +21,15 @@ def routes(cloud: Cloud) -> Blueprint:
     blueprint = Blueprint("control", __name__, url_prefix="/emulator")
     _add_node_routes(blueprint, cloud)
     _add_queue_routes(blueprint, cloud)
+    _add_pool_routes(blueprint, cloud)
     actions: dict[str, Callable[..., None]] = {
         "fail": cloud.fail,
         "delay": cloud.delay,
         "garble": cloud.garble,
         "unreachable": cloud.set_unreachable,
         "page-size": cloud.set_page_size,
+        "operation-time": cloud.set_operation_time,
+        "stock-out": cloud.stock_out,
         "heal": cloud.heal,
     }
     for path, action in actions.items():
@@ -38,7 +41,7 @@ def routes(cloud: Cloud) -> Blueprint:
 def _add_node_routes(blueprint: Blueprint, cloud: Cloud) -> None:
     @blueprint.post(_NODE)
     def create(rest: str) -> _Json:
-        name, fields = f"projects/{rest}", _body()
+        name, fields = f"projects/{rest}", json_body()
         if ":" in name.rpartition("/")[2]:
             raise InvalidRequest("The emulator has no such action on a node. It has only :preempt.")
         fields["ready_after"] = fields.pop("readyAfter", fields.get("ready_after"))
@@ -52,7 +55,7 @@ def _add_node_routes(blueprint: Blueprint, cloud: Cloud) -> None:
 
     @blueprint.patch(_NODE)
     def update(rest: str) -> _Json:
-        cloud.update(f"projects/{rest}", **_body())
+        cloud.update(f"projects/{rest}", **json_body())
         return cloud.get(f"projects/{rest}")
 
     @blueprint.post(f"{_NODE}:preempt")
@@ -85,6 +88,18 @@ def _add_queue_routes(blueprint: Blueprint, cloud: Cloud) -> None:
         return cloud.get(name)
 
 
+def _add_pool_routes(blueprint: Blueprint, cloud: Cloud) -> None:
+    @blueprint.put("/projects/<project>/locations/<zone>/clusters/<cluster>/nodePools/<pool>")
+    def put_node_pool(project: str, zone: str, cluster: str, pool: str) -> _Json:
+        cloud.put_node_pool(f"projects/{project}/locations/{zone}/clusters/{cluster}", _body_named(pool))
+        return {}
+
+    @blueprint.put("/machineTypes/<name>")
+    def put_machine_type(name: str) -> _Json:
+        _call(cloud.put_machine_type, name)
+        return {}
+
+
 def _view(action: Callable[..., None]) -> Callable[[], _Json]:
     def view() -> _Json:
         _call(action)
@@ -96,7 +111,7 @@ def _view(action: Callable[..., None]) -> Callable[[], _Json]:
 def _call(action: Callable[..., None], *given: str) -> None:
     """Call `action` with the members of the body, in either spelling, as its other arguments."""
     signature = inspect.signature(action)
-    fields = {re.sub("(?<=[a-z])([A-Z])", r"_\1", key).lower(): value for key, value in _body().items()}
+    fields = {re.sub("(?<=[a-z])([A-Z])", r"_\1", key).lower(): value for key, value in json_body().items()}
     try:
         signature.bind(*given, **fields)
     except TypeError as error:
@@ -106,18 +121,7 @@ def _call(action: Callable[..., None], *given: str) -> None:
 
 
 def _body_named(name: str) -> _Json:
-    fields = _body()
+    fields = json_body()
     if fields.setdefault("name", name) != name:
         raise InvalidRequest("The name in the body is not the one in the URL. Leave it out of the body.")
-    return fields
-
-
-def _body() -> _Json:
-    """Read JSON whatever the Content-Type, since `curl -d` calls it a form."""
-    try:
-        fields = json.loads(request.get_data().strip() or b"{}")
-    except ValueError as error:
-        raise InvalidRequest(f"The body is not JSON: {error}. Send a JSON object, or nothing.") from error
-    if not isinstance(fields, dict):
-        raise InvalidRequest("The body is JSON but not an object. Send a JSON object, or nothing.")
     return fields

@@ -5,6 +5,7 @@ from typing import Any
 from .cloud import Cloud
 
 PROJECT = "demo-project"
+CLUSTER = f"projects/{PROJECT}/locations/us-central2/clusters/demo"
 
 _QUEUED_AT = "2026-01-20T09:30:00Z"
 _FIRST_ID = 4_100_000_000_000_000_001
@@ -43,11 +44,43 @@ _FLEET: dict[tuple[str, str], dict[str, Any]] = {
     },
     ("europe-west4-a", "demo-stopped"): {"acceleratorType": "v3-8", "state": "STOPPED"},
 }
+_POOLS: tuple[dict[str, Any], ...] = (
+    {
+        "name": "default-pool",
+        "initialNodeCount": 3,
+        "config": {"machineType": "e2-medium"},
+        "autoscaling": {"enabled": True, "minNodeCount": 1, "maxNodeCount": 5},
+    },
+    {
+        "name": "gpu-pool",
+        "initialNodeCount": 2,
+        "config": {
+            "machineType": "a3-highgpu-8g",
+            "accelerators": [{"acceleratorType": "nvidia-h100-80gb", "acceleratorCount": 8}],
+            "taints": [{"key": "nvidia.com/gpu", "value": "present", "effect": "NO_SCHEDULE"}],
+        },
+    },
+    {
+        "name": "tpu-pool",
+        "initialNodeCount": 4,
+        "placementPolicy": {"type": "COMPACT", "tpuTopology": "4x4"},
+        "config": {
+            "machineType": "ct6e-standard-4t",
+            "labels": {
+                "cloud.google.com/gke-tpu-accelerator": "tpu-v6e-slice",
+                "cloud.google.com/gke-tpu-topology": "4x4",
+            },
+            "taints": [{"key": "google.com/tpu", "value": "present", "effect": "NO_SCHEDULE"}],
+        },
+    },
+)
 
 
 def populate(cloud: Cloud) -> None:
     _add_nodes(cloud)
     _add_queued_resources(cloud)
+    for pool in _POOLS:
+        cloud.put_node_pool(CLUSTER, {"status": "RUNNING", "locations": ["us-central2-b"], **pool})
 
 
 def _add_nodes(cloud: Cloud) -> None:

@@ -5,7 +5,7 @@ from typing import Self
 
 from google.rpc import code_pb2, error_details_pb2, status_pb2  # type: ignore[import-untyped]
 
-from .calls import Call
+from .calls import COMPUTE, GKE, TPU, Call
 
 _CODES = {
     400: code_pb2.INVALID_ARGUMENT,
@@ -23,6 +23,14 @@ _CODES = {
     503: code_pb2.UNAVAILABLE,
     504: code_pb2.DEADLINE_EXCEEDED,
 }
+_HTTP_STATUSES = {
+    code_pb2.NOT_FOUND: 404,
+    code_pb2.ALREADY_EXISTS: 409,
+    code_pb2.RESOURCE_EXHAUSTED: 429,
+    code_pb2.FAILED_PRECONDITION: 400,
+    code_pb2.INTERNAL: 500,
+}
+_TITLES = {TPU: "Cloud TPU API", GKE: "Kubernetes Engine API", COMPUTE: "Compute Engine API"}
 
 
 @dataclass(frozen=True)
@@ -34,9 +42,7 @@ class _Wording:
 
 _DENIED = "Permission '{permission}' denied on '{resource}'"
 _BY_REASON = {
-    "SERVICE_DISABLED": _Wording(
-        "Cloud TPU API has not been used in project {project} before or it is disabled."
-    ),
+    "SERVICE_DISABLED": _Wording("{title} has not been used in project {project} before or it is disabled."),
     "ACCESS_TOKEN_SCOPE_INSUFFICIENT": _Wording(
         "Request had insufficient authentication scopes.", ("service",)
     ),
@@ -71,6 +77,14 @@ class ApiError(Exception):
         )
 
     @classmethod
+    def of_code(cls, code: str | int, message: str) -> Self:
+        """An error with this `google.rpc.Code`, which HTTP's status alone may not tell."""
+        number = code_pb2.Code.Value(code) if isinstance(code, str) else code
+        error = cls(_HTTP_STATUSES[number], message)
+        error.status.code = number
+        return error
+
+    @classmethod
     def of_call(
         cls, call: Call, http_status: int, reason: str | None = None, message: str | None = None
     ) -> Self:
@@ -93,4 +107,5 @@ def _facts(call: Call) -> dict[str, str]:
         "project": call.parent.project,
         "resource": call.resource,
         "service": call.service,
+        "title": _TITLES[call.service],
     }

@@ -60,6 +60,12 @@ def requested_node(name: str, state: str, request: Mapping[str, Any]) -> Node:
     return new_node(name, parts.accelerator_type or "", state, fields)
 
 
+def is_offered(accelerator_type: str) -> bool:
+    """Later generations do not come through this API."""
+    family = accelerator_type.rpartition("-")[0]
+    return family in _FAMILIES and bool(hardware(accelerator_type, None, None, 0).chips)
+
+
 def template(parent: Parent, accelerator_type: str) -> dict[str, Any]:
     """The fields that a user would ask for."""
     return {"metadata": _METADATA, "networkConfig": _network(parent), **_accelerator(accelerator_type)}

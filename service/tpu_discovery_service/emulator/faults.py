@@ -2,8 +2,10 @@
 
 import threading
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from enum import StrEnum
+from typing import Any
 
 from .calls import Call
 from .errors import ApiError
@@ -51,6 +53,14 @@ class Failure:
         )
 
 
+@dataclass(frozen=True)
+class Shortage:
+    """How creates fail in a zone."""
+
+    error: Mapping[str, Any]
+    at_once: bool
+
+
 class Faults:
     """Thread-safe."""
 
@@ -60,6 +70,7 @@ class Faults:
         self.unreachable: frozenset[str] = frozenset()
         self._lock = threading.Lock()
         self._failures: list[Failure] = []
+        self._shortages: dict[str, Shortage] = {}
         self._held: set[threading.Event] = set()
         self._calls: Counter[str] = Counter()
 
@@ -67,10 +78,19 @@ class Faults:
         with self._lock:
             self._failures.insert(0, failure)
 
+    def stock_out(self, zone: str, shortage: Shortage) -> None:
+        with self._lock:
+            self._shortages[zone] = shortage
+
+    def shortage(self, zone: str) -> Shortage | None:
+        with self._lock:
+            return self._shortages.get(zone)
+
     def heal(self) -> None:
         with self._lock:
             self.delay, self.garbling, self.unreachable = 0.0, None, frozenset()
             self._failures.clear()
+            self._shortages.clear()
         self.release()
 
     def release(self) -> None:

@@ -1,38 +1,61 @@
-"""The API over gRPC."""
+"""The APIs over gRPC."""
 
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import grpc
 from google.cloud import tpu_v2
+from google.longrunning import operations_pb2  # type: ignore[import-untyped]
 from grpc_status import rpc_status  # type: ignore[import-untyped]
 
 from .calls import Caller
+from .cloud import Cloud
 from .errors import ApiError
-from .messages import Encoding
+from .messages import Encoding, Message
 from .methods import Reply
+from .node_pools import container_type
+from .provisioning_api import ProvisioningApi
 from .tpu_api import TpuApi
 
+_Handler: TypeAlias = "grpc.RpcMethodHandler[Any, bytes]"
 
-def handler(api: TpuApi) -> grpc.GenericRpcHandler:
-    paged = ("parent", "page_size", "page_token")
-    methods = {
-        "ListNodes": _method(api.list_nodes, tpu_v2.ListNodesRequest.pb().FromString, *paged),
-        "GetNode": _method(api.get_node, tpu_v2.GetNodeRequest.pb().FromString, "name"),
-        "ListQueuedResources": _method(
-            api.list_queued_resources, tpu_v2.ListQueuedResourcesRequest.pb().FromString, *paged
-        ),
-        "GetQueuedResource": _method(
-            api.get_queued_resource, tpu_v2.GetQueuedResourceRequest.pb().FromString, "name"
-        ),
+
+def handlers(cloud: Cloud) -> list[grpc.GenericRpcHandler]:
+    operations = operations_pb2.GetOperationRequest.FromString
+    services = {
+        "google.cloud.tpu.v2.Tpu": _tpu_methods(cloud.tpu_api, cloud.provisioning_api),
+        "google.longrunning.Operations": {
+            "GetOperation": _method(cloud.provisioning_api.get_operation, operations, "name")
+        },
+        "google.container.v1.ClusterManager": {
+            "ListNodePools": _method(cloud.gke_api.list_node_pools, _read_pools_request, "parent")
+        },
     }
-    return grpc.method_handlers_generic_handler("google.cloud.tpu.v2.Tpu", methods)
+    return [grpc.method_handlers_generic_handler(name, methods) for name, methods in services.items()]
 
 
-def _method(
-    answer: Callable[..., Reply], read: Callable[[bytes], Any], *fields: str
-) -> "grpc.RpcMethodHandler[Any, bytes]":
+def _tpu_methods(api: TpuApi, provisioning: ProvisioningApi) -> dict[str, _Handler]:
+    paged = ("parent", "page_size", "page_token")
+    methods: dict[str, tuple[Callable[..., Reply], tuple[str, ...]]] = {
+        "ListNodes": (api.list_nodes, paged),
+        "GetNode": (api.get_node, ("name",)),
+        "ListQueuedResources": (api.list_queued_resources, paged),
+        "GetQueuedResource": (api.get_queued_resource, ("name",)),
+        "CreateNode": (provisioning.create_node, ("parent", "node_id", "node")),
+        "DeleteNode": (provisioning.delete_node, ("name",)),
+    }
+    return {
+        name: _method(answer, getattr(tpu_v2, f"{name}Request").pb().FromString, *fields)
+        for name, (answer, fields) in methods.items()
+    }
+
+
+def _read_pools_request(body: bytes) -> Message:
+    return container_type("ListNodePoolsRequest").FromString(body)
+
+
+def _method(answer: Callable[..., Reply], read: Callable[[bytes], Any], *fields: str) -> _Handler:
     """A handler that calls `answer` with these fields of the request."""
 
     def handle(request: Any, context: grpc.ServicerContext) -> bytes:

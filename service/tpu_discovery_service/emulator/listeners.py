@@ -36,13 +36,13 @@ class HttpListener:
 
 
 class GrpcListener:
-    def __init__(self, address: Address, handler: grpc.GenericRpcHandler) -> None:
+    def __init__(self, address: Address, handlers: list[grpc.GenericRpcHandler]) -> None:
         # Try the address first: gRPC logs its own failure at length, and raises with no cause.
         with _listen(address) as trial:
             host = trial.getsockname()[0]
         self._threads = ThreadPoolExecutor(_GRPC_THREADS, "emulator-grpc")
         # By default gRPC would share a port with another emulator, and calls would go to either.
-        self._server = grpc.server(self._threads, [handler], options=[("grpc.so_reuseport", 0)])
+        self._server = grpc.server(self._threads, handlers, options=[("grpc.so_reuseport", 0)])
         try:
             self.port = self._server.add_insecure_port(join_endpoint(host, address[1]))
         except RuntimeError as error:

@@ -11,7 +11,7 @@ from typing import Any
 from tpu_discovery._errors import NotFound
 
 from .addresses import AddressPool
-from .factory import add_endpoints
+from .factory import add_endpoints, state_fields
 from .messages import Node, StoredNode, overwrite
 from .names import Parent
 
@@ -19,7 +19,8 @@ from .names import Parent
 @dataclass(frozen=True)
 class _Change:
     due: float
-    fields: Mapping[str, Any]
+    fields: Mapping[str, Any] | None
+    """None removes the node."""
 
 
 class Nodes:
@@ -33,19 +34,20 @@ class Nodes:
         self._pool = AddressPool()
         self._planned: dict[str, _Change] = {}
 
-    def put(self, node: Node, *, new_addresses: int = 0, creating_for: float | None = None) -> None:
-        """Add or replace a node. It shows as CREATING for `creating_for` seconds."""
+    def put(self, node: Node, *, new_addresses: int = 0, creating_for: float | None = None) -> Node:
+        """Add or replace a node, and return it as it is to be. It is CREATING for `creating_for` seconds."""
         Parent.of_node(node.name)
         with self._lock:
             if node.name in self._by_name:
                 self._remove(node.name)
             add_endpoints(node, self._pool.pick(new_addresses))
+            bisect.insort(self._names, node.name)
+            self._store(node)
             if creating_for is not None:
                 final = {"state": node.state, "health": node.health}
                 self._planned[node.name] = _Change(self._clock() + creating_for, final)
-                overwrite(node, {"state": "CREATING", "health": None})
-            bisect.insort(self._names, node.name)
-            self._store(node)
+                self._update(node.name, state_fields("CREATING"))
+        return node
 
     def update(self, name: str, fields: Mapping[str, Any]) -> None:
         with self._up_to_date():
@@ -53,8 +55,14 @@ class Nodes:
             if "state" in fields:
                 self._planned.pop(name, None)
 
+    def retire(self, name: str, state: str, seconds: float) -> None:
+        """Show a node in `state` for that long, then remove it."""
+        with self._up_to_date():
+            self._update(name, state_fields(state))
+            self._planned[name] = _Change(self._clock() + seconds, None)
+
     def delete(self, name: str) -> None:
-        with self._lock:
+        with self._up_to_date():
             self._remove(name)
 
     def get(self, name: str) -> StoredNode:
@@ -78,7 +86,10 @@ class Nodes:
         with self._lock:
             now = self._clock()
             for name in [name for name, change in self._planned.items() if change.due <= now]:
-                self._update(name, self._planned.pop(name).fields)
+                if (fields := self._planned.pop(name).fields) is None:
+                    self._remove(name)
+                else:
+                    self._update(name, fields)
             yield
 
     def _find(self, name: str) -> StoredNode:

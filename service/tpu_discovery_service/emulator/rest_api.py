@@ -1,4 +1,4 @@
-"""The API over REST."""
+"""The APIs over REST."""
 
 import re
 import threading
@@ -8,22 +8,32 @@ from flask import Blueprint, Response, jsonify, request
 from google.protobuf import json_format
 from google.rpc import code_pb2  # type: ignore[import-untyped]
 
+from .bodies import json_body
 from .calls import Caller
+from .cloud import Cloud
 from .errors import ApiError
 from .faults import Garbling
-from .messages import Encoding
+from .messages import Encoding, Node, parse_node
 from .methods import Reply
-from .tpu_api import TpuApi
+
+_TPU = "/v2/projects/<project>/locations/<zone>"
+_POOLS = "/v1/projects/<project>/locations/<zone>/clusters/<cluster>/nodePools"
+_MACHINE_TYPE = "/compute/v1/projects/<project>/zones/<zone>/machineTypes/<machine>"
 
 
-def routes(api: TpuApi) -> Blueprint:
-    blueprint = Blueprint("tpu", __name__, url_prefix="/v2/projects/<project>/locations/<zone>")
-
+def routes(cloud: Cloud) -> Blueprint:
+    blueprint = Blueprint("google", __name__)
+    tpu, provisioning, gke = cloud.tpu_api, cloud.provisioning_api, cloud.gke_api
     views = {
-        ("GET", "/nodes"): _listing(api.list_nodes),
-        ("GET", "/nodes/<item>"): _named(api.get_node),
-        ("GET", "/queuedResources"): _listing(api.list_queued_resources),
-        ("GET", "/queuedResources/<item>"): _named(api.get_queued_resource),
+        ("GET", f"{_TPU}/nodes"): _listing(tpu.list_nodes),
+        ("GET", f"{_TPU}/nodes/<item>"): _named(tpu.get_node),
+        ("GET", f"{_TPU}/queuedResources"): _listing(tpu.list_queued_resources),
+        ("GET", f"{_TPU}/queuedResources/<item>"): _named(tpu.get_queued_resource),
+        ("POST", f"{_TPU}/nodes"): _creating(provisioning.create_node),
+        ("DELETE", f"{_TPU}/nodes/<item>"): _named(provisioning.delete_node),
+        ("GET", f"{_TPU}/operations/<item>"): _named(provisioning.get_operation),
+        ("GET", _POOLS): _named(gke.list_node_pools, suffix="/nodePools"),
+        ("GET", _MACHINE_TYPE): _by_parts(gke.get_machine_type),
     }
     for (verb, path), view in views.items():
         blueprint.add_url_rule(path, f"{verb} {path}", view, methods=[verb])
@@ -36,12 +46,12 @@ def error_response(error: ApiError) -> tuple[Response, int]:
     return jsonify(error=fields), error.http_status
 
 
-def _named(answer: Callable[[Caller, str], Reply]) -> Callable[..., Response]:
-    """A view of a method that takes the name in the path."""
+def _named(answer: Callable[[Caller, str], Reply], suffix: str = "") -> Callable[..., Response]:
+    """A view of a method that takes the name between the path's version and `suffix`."""
 
     def view(**_: str) -> Response:
         caller = _caller()
-        return _response(answer(caller, request.path.split("/", 2)[2]), caller)
+        return _response(answer(caller, request.path.split("/", 2)[2].removesuffix(suffix)), caller)
 
     return view
 
@@ -50,6 +60,24 @@ def _listing(answer: Callable[[Caller, str, int, str], Reply]) -> Callable[..., 
     def view(project: str, zone: str) -> Response:
         caller, token = _caller(), _parameter("pageToken", "page_token")
         return _response(answer(caller, f"projects/{project}/locations/{zone}", _page_size(), token), caller)
+
+    return view
+
+
+def _creating(answer: Callable[[Caller, str, str, Node], Reply]) -> Callable[..., Response]:
+    def view(project: str, zone: str) -> Response:
+        caller, node_id, node = _caller(), _parameter("nodeId", "node_id"), parse_node(json_body())
+        return _response(answer(caller, f"projects/{project}/locations/{zone}", node_id, node), caller)
+
+    return view
+
+
+def _by_parts(answer: Callable[..., Reply]) -> Callable[..., Response]:
+    """A view of a method that takes the path's variables, by name."""
+
+    def view(**parts: str) -> Response:
+        caller = _caller()
+        return _response(answer(caller, **parts), caller)
 
     return view
 

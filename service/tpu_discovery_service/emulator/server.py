@@ -52,7 +52,7 @@ class Emulator:
             self._bind = (self._bind[0], http.port)
             if self._grpc_bind:
                 with _binding(self._grpc_bind):
-                    rpc = GrpcListener(self._grpc_bind, grpc_api.handler(self.cloud.tpu_api))
+                    rpc = GrpcListener(self._grpc_bind, grpc_api.handlers(self.cloud))
                 running.callback(rpc.stop)
                 self._grpc_bind = (self._grpc_bind[0], rpc.port)
             self._running = running.pop_all()

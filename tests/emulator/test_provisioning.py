@@ -1,0 +1,175 @@
+"""CreateNode, DeleteNode and their operations, through Google's own client."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from google.api_core import exceptions
+from google.cloud import tpu_v2
+
+from tests.emulator.fleet import ZONE, addresses, name, queued, short_names
+from tpu_discovery_service.emulator.cloud import Cloud
+from tpu_discovery_service.emulator.server import Emulator
+
+State = tpu_v2.Node.State
+
+
+class Clock:
+    now = 0.0
+
+    def __call__(self):
+        return self.now
+
+
+@pytest.fixture
+def clock():
+    return Clock()
+
+
+@pytest.fixture
+def emulator(clock):
+    with Emulator(cloud=Cloud(clock)) as running:
+        yield running
+
+
+def create(client, node_id="a", parent=ZONE, **fields):
+    node = {"accelerator_type": "v4-32", "runtime_version": "tpu-ubuntu2204-base"} | fields
+    return client.create_node(parent=parent, node_id=node_id, node=node)
+
+
+def test_a_create_is_polled_and_gives_the_node(cloud, client):
+    node = create(client, labels={"team": "speech"}, scheduling_config={"spot": True}).result()
+    assert node == client.get_node(name=name("a"))
+    assert (node.state, len(addresses(node))) == (State.READY, 4)
+    assert (node.labels, node.scheduling_config.spot) == ({"team": "speech"}, True)
+    assert cloud.calls() == {"CreateNode": 1, "GetOperation": 1, "GetNode": 1}
+
+
+def test_a_configuration_stands_for_a_type(client):
+    config = {"type_": "V5P", "topology": "2x2x4"}
+    node = create(client, accelerator_type="", accelerator_config=config).result()
+    assert (node.accelerator_type, len(addresses(node))) == ("v5p-32", 4)
+
+
+def test_output_only_fields_are_ignored(client):
+    node = create(client, state="STOPPED", id=7, queued_resource=queued("q")).result()
+    assert (node.state, node.queued_resource) == (State.READY, "")
+    assert node.id != 7
+
+
+def test_a_create_takes_its_time(cloud, client, clock):
+    cloud.set_operation_time(60)
+    operation = create(client)
+    assert (operation.done(), client.get_node(name=name("a")).state) == (False, State.CREATING)
+    facts = operation.metadata
+    assert (facts.verb, facts.target, facts.end_time) == ("create", name("a"), None)
+    clock.now = 60
+    assert operation.result() == client.get_node(name=name("a"))
+    assert (operation.metadata.end_time - facts.create_time).total_seconds() == 60
+
+
+def test_a_delete_takes_its_time_and_frees_the_addresses(cloud, client, clock):
+    old = create(client).result()
+    cloud.set_operation_time(60)
+    operation = client.delete_node(name=name("a"))
+    assert (operation.done(), client.get_node(name=name("a")).state) == (False, State.DELETING)
+    clock.now = 60
+    assert (operation.exception(), operation.metadata.verb) == (None, "delete")
+    assert not list(client.list_nodes(parent=ZONE))
+    create(client, "b")
+    assert set(addresses(client.get_node(name=name("b")))) == set(addresses(old))
+
+
+def test_of_rival_creates_one_wins(client):
+    with ThreadPoolExecutor(4) as threads:
+        errors = [each.exception() for each in [threads.submit(create, client) for _ in range(4)]]
+    assert [type(error) for error in errors].count(type(None)) == 1
+    assert all(
+        isinstance(each, exceptions.Conflict) and "already exists" in str(each) for each in errors if each
+    )
+
+
+def test_rest_names_the_codes_that_share_a_status(cloud, http):
+    cloud.queue(queued("a"), state="ACTIVE")
+    body = {"acceleratorType": "v4-8", "runtimeVersion": "base"}
+    answers = http("POST", f"/v2/{ZONE}/nodes?nodeId=a", json=body), http("DELETE", f"/v2/{name('a')}")
+    assert [(each.status_code, each.json()["error"]["status"]) for each in answers] == [
+        (409, "ALREADY_EXISTS"),
+        (400, "FAILED_PRECONDITION"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [
+        ({"node_id": "a b"}, "node id"),
+        ({"node_id": ""}, "node id"),
+        ({"runtime_version": ""}, "runtime version"),
+        ({"accelerator_type": ""}, "Exactly one"),
+        ({"accelerator_type": "tpu7x-8"}, "was not found"),
+        ({"accelerator_type": "v4-999999"}, "workers"),
+        ({"cidr_block": "192.0.2.1/29"}, "CIDR"),
+        ({"parent": "projects/p/locations/-"}, "not a node's name"),
+    ],
+)
+def test_a_bad_request_makes_nothing(client, fields, words):
+    with pytest.raises(exceptions.BadRequest, match=words):
+        create(client, **fields)
+    assert not list(client.list_nodes(parent=ZONE))
+
+
+def test_what_is_missing_is_not_found(client):
+    with pytest.raises(exceptions.NotFound):
+        client.delete_node(name=name("a"))
+    with pytest.raises(exceptions.NotFound):
+        client.get_operation({"name": f"{ZONE}/operations/none"})
+
+
+def test_a_node_of_a_queued_resource_cannot_be_deleted(cloud, client):
+    cloud.queue(queued("a"), state="ACTIVE")
+    with pytest.raises(exceptions.BadRequest, match="Delete the queued resource"):
+        client.delete_node(name=name("a"))
+    assert client.get_node(name=name("a")).state == State.READY
+
+
+SHORTAGES = [
+    ("stockout", exceptions.TooManyRequests, 'no more capacity in the zone "zone-a"'),
+    ("quota", exceptions.TooManyRequests, "Quota limit"),
+    ("reservation", exceptions.NotFound, "Reservation not found"),
+    ("internal", exceptions.InternalServerError, "internal error"),
+]
+
+
+@pytest.mark.parametrize(("kind", "error", "words"), SHORTAGES)
+def test_a_shortage_fails_the_operation_and_leaves_no_node(cloud, client, clock, kind, error, words):
+    cloud.stock_out("zone-a", kind=kind)
+    cloud.set_operation_time(60)
+    operation = create(client)
+    assert client.get_node(name=name("a")).state == State.CREATING
+    clock.now = 60
+    with pytest.raises(error, match=words):
+        operation.result()
+    assert not list(client.list_nodes(parent=ZONE))
+
+
+@pytest.mark.parametrize(("kind", "error", "words"), SHORTAGES)
+def test_a_shortage_can_fail_the_call(cloud, client, kind, error, words):
+    cloud.stock_out("zone-a", kind=kind, at_once=True)
+    with pytest.raises(error, match=words):
+        create(client)
+    assert not list(client.list_nodes(parent=ZONE))
+
+
+def test_a_shortage_is_of_one_zone_until_healed(cloud, client):
+    cloud.stock_out("zone-a")
+    assert create(client).exception().grpc_status_code.name == "RESOURCE_EXHAUSTED"
+    create(client, "b", "projects/p/locations/zone-b").result()
+    cloud.heal()
+    create(client).result()
+    assert short_names(client.list_nodes(parent="projects/p/locations/-")) == ["a", "b"]
+
+
+def test_a_failed_poll_does_not_stop_the_create(cloud, client):
+    cloud.fail(403, method="GetOperation")
+    with pytest.raises(exceptions.Forbidden, match=r"tpu\.operations\.get"):
+        create(client).result()
+    assert client.get_node(name=name("a")).state == State.READY
