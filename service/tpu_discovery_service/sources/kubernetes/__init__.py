@@ -1,0 +1,8 @@
+"""The Kubernetes source: pods that request TPUs, as slices.
+
+access -> cluster -> feed, of pods, workloads and nodes -> grouping -> slice -> source
+"""
+
+from .source import cluster_sources
+
+__all__ = ["cluster_sources"]

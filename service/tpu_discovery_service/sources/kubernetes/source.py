@@ -1,0 +1,100 @@
+"""One scope of a cluster: a namespace, or all of them."""
+
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from ...fleet.scope import Kind, Reading, Scope
+from ...fleet.tpu import Tpu
+from .. import SourceError
+from .access import Access
+from .cluster import Cluster
+from .feed import Feed, Pace
+from .grouping import Contents, slices
+from .nodes import NODES, Machine
+from .pods import PODS
+from .slice import SOURCE, Slice
+from .workloads import JOB_SETS, JOBS, RAY_CLUSTERS
+
+
+class KubernetesSource:
+    def __init__(self, scope: Scope, cluster: Cluster, nodes: Feed[tuple[str, Machine]], pace: Pace) -> None:
+        self.scope = scope
+        self._pace = pace
+        self._pods = Feed(cluster, PODS, scope.namespace, pace)
+        self._jobs = Feed(cluster, JOBS, scope.namespace, pace)
+        self._job_sets = Feed(cluster, JOB_SETS, scope.namespace, pace)
+        self._ray_clusters = Feed(cluster, RAY_CLUSTERS, scope.namespace, pace)
+        self._needed: list[Feed[Any]] = [self._pods, self._jobs, self._job_sets, self._ray_clusters]
+        # Nodes only describe the hardware, and a role for one namespace cannot read them.
+        self._nodes = nodes
+        self._contents = Contents()
+        self._converted: dict[Slice, Tpu] = {}
+        self._tpus: tuple[Tpu, ...] = ()
+
+    def watch(self, changed: Callable[[], None]) -> None:
+        for feed in (*self._needed, self._nodes):
+            feed.follow(changed)
+
+    def close(self) -> None:
+        for feed in (*self._needed, self._nodes):
+            feed.close()
+
+    def read(self, timeout: float) -> Reading:
+        began = time.monotonic()
+        for feed in (*self._needed, self._nodes):
+            feed.tried.wait(began + timeout - time.monotonic())
+        for feed in self._needed:
+            self._check(feed)
+        confirmed = min(feed.confirmed for feed in self._needed)
+        return Reading(self._current(), age=max(0, began - confirmed))
+
+    def _check(self, feed: Feed[Any]) -> None:
+        if failure := feed.failure:
+            raise SourceError(failure.detail, denied=failure.denied)
+        fix = "Check the API server, and any credential plugin; --namespace makes the listing smaller."
+        if not feed.tried.is_set():
+            raise SourceError(f"The first listing of {feed.plural} has not ended. {fix}")
+        if time.monotonic() - feed.confirmed > self._pace.silence:
+            raise SourceError(
+                f"Nothing is known of {feed.plural} for the last {self._pace.silence:g} s. {fix}"
+            )
+
+    def _current(self) -> tuple[Tpu, ...]:
+        contents = Contents(
+            self._pods.records(),
+            self._jobs.records(),
+            self._job_sets.records(),
+            self._ray_clusters.records(),
+            self._nodes.records(),
+        )
+        if contents != self._contents:
+            known = self._converted
+            self._converted = {each: known.get(each) or each.to_tpu() for each in slices(contents)}
+            self._tpus = tuple(sorted(self._converted.values(), key=_place))
+        self._contents = contents
+        return self._tpus
+
+
+def cluster_sources(
+    kubeconfig: Path | None, namespaces: Sequence[str], pace: Pace | None = None
+) -> list[KubernetesSource]:
+    """A source for each namespace, or one for all. No kubeconfig means the cluster that this pod is in."""
+    pace, access = pace or Pace(), Access(kubeconfig)
+    cluster, endpoint = Cluster(access, pace.silence), access.endpoint
+    nodes = Feed(cluster, NODES, None, pace)
+    scopes = [_scope(access.name, endpoint, namespace) for namespace in dict.fromkeys(namespaces)]
+    return [
+        KubernetesSource(each, cluster, nodes, pace)
+        for each in scopes or [_scope(access.name, endpoint, None)]
+    ]
+
+
+def _scope(cluster: str, endpoint: str, namespace: str | None) -> Scope:
+    name = f"{SOURCE}:{cluster}/namespaces/{namespace}" if namespace else f"{SOURCE}:{cluster}"
+    return Scope(name=name, source=SOURCE, kind=Kind.CLUSTER, namespace=namespace, endpoint=endpoint)
+
+
+def _place(tpu: Tpu) -> tuple[str, str, str]:
+    return tpu.namespace or "", tpu.name, tpu.generation
