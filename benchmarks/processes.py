@@ -4,6 +4,7 @@ import os
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -90,5 +91,7 @@ def running(command: Sequence[object], port: int, probe: str, core: int = SERVER
 @contextmanager
 def service(*flags: object) -> Iterator[Running]:
     port = free_port()
-    with running([COMMAND, "serve", "--bind", f"127.0.0.1:{port}", *flags], port, "/readyz") as replica:
-        yield replica
+    with tempfile.TemporaryDirectory() as folder:
+        command = [COMMAND, "serve", "--bind", f"127.0.0.1:{port}", "--state-dir", folder, *flags]
+        with running(command, port, "/readyz") as replica:
+            yield replica

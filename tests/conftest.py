@@ -22,5 +22,12 @@ def _closed_world(tmp_path_factory):
         patch.setenv("NO_GCE_CHECK", "True")
         patch.setenv("GCE_METADATA_HOST", _CLOSED_PORT)
         patch.setenv("GCE_METADATA_IP", _CLOSED_PORT)
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("CLOUDSDK_CONFIG", str(tmp_path_factory.mktemp("gcloud")))
         yield
+
+
+@pytest.fixture(autouse=True)
+def _own_state_dir(tmp_path_factory, monkeypatch):
+    """A port may be reused, and then one test's saved listing would answer in another."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.getbasetemp() / "cache" / os.urandom(8).hex()))

@@ -9,7 +9,7 @@ import uvloop
 
 from tests.running import fetch
 from tpu_discovery_service.fleet.snapshot import Timing
-from tpu_discovery_service.front.connection import Patience
+from tpu_discovery_service.front.policy import Policy
 from tpu_discovery_service.serve.replica import Replica
 from tpu_discovery_service.sources.cloud_tpu import CloudTpuSource
 from tpu_discovery_service.sources.endpoint import Endpoint
@@ -31,11 +31,12 @@ def cloud_source(url, zone=None, project=PROJECT):
 class Rig:
     """With `polling`, the real loops run on the real clock. Without, nothing happens until the test says."""
 
-    def __init__(self, *sources, timing=TIMING, polling=False, patience=None, max_waiters=1000):
+    def __init__(self, *sources, timing=TIMING, polling=False, state_dir=None, **policy):
         self.now = 1000.0
-        self.replica = Replica(sources, timing, max_waiters, time.monotonic if polling else lambda: self.now)
+        policy = Policy(**{"max_waiters": 1000, "max_connections": 2000} | policy)
+        clock = time.monotonic if polling else lambda: self.now
+        self.replica = Replica(sources, timing, policy, state_dir, clock)
         self._polling = polling
-        self._patience = patience or Patience()
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.address = self._listener.getsockname()
         self.url = f"http://127.0.0.1:{self.address[1]}"
@@ -64,4 +65,4 @@ class Rig:
 
     async def _serve(self):
         self._loop, self._stop = asyncio.get_running_loop(), asyncio.Event()
-        await self.replica.serve(self._listener, self._stop, self._started.set, self._patience)
+        await self.replica.serve(self._listener, self._stop, self._started.set)

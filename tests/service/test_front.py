@@ -8,7 +8,7 @@ import pytest
 from tests.running import eventually, metric
 from tests.service.rig import cloud_source, node_name
 from tpu_discovery_service.front.answers import CACHE_BYTES
-from tpu_discovery_service.front.connection import Patience
+from tpu_discovery_service.front.policy import Patience
 
 MASTER = "/tpus/train/master"
 GET = b"GET /tpus/train/master HTTP/1.1\r\nHost: x\r\n"

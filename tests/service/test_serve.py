@@ -46,6 +46,11 @@ def refusal(*flags, env=None):
         ("--demo --api-discovery-url http://127.0.0.1/{version}", "{apiVersion}"),
         ("--demo --api-endpoint http://127.0.0.1:1 --api-discovery-url http://127.0.0.1:1", "Give one"),
         ("--inventory no-such-file", "no such file"),
+        ("--demo --token-file no-such-file", "no such file"),
+        ("--demo --allow-network 192.0.2.1/24", "no host bits"),
+        ("--demo --allow-network 192.0.2.0/24 --allow-unauthenticated", "contradicts"),
+        (f"--demo --tls-cert {__file__}", "go together"),
+        (f"--demo --tls-cert {__file__} --tls-key {__file__}", "PEM certificate"),
         ("--demo --colour", "--colour"),
     ],
 )

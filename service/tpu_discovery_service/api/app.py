@@ -12,6 +12,13 @@ from .basis import note
 from .fleet_metrics import FleetMetrics
 from .problems import RETRY_AFTER, handle_errors
 
+OPEN_PATHS = (
+    "/healthz",
+    "/readyz",
+    *(f"/discovery/tpu/{version}" for version in (*google_v1.VERSIONS, "v2")),
+)
+"""These need no way in. TensorFlow fetches the document with no token, and none names a TPU."""
+
 
 class _Json(DefaultJSONProvider):
     sort_keys = False

@@ -35,10 +35,8 @@ def blueprint(refresher: Refresher, registry: CollectorRegistry) -> Blueprint:
 
     @routes.get("/healthz")
     def healthz() -> Response:
-        if dead := refresher.dead_scopes():
-            return problem(
-                503, "unavailable", f"The refresh of {dead[0].name} has stopped. Restart the service."
-            )
+        if refresher.dead_scopes():
+            return problem(503, "unavailable", "A refresh has stopped. Restart the service.")
         return text("ok")
 
     @routes.get("/readyz")
@@ -47,8 +45,8 @@ def blueprint(refresher: Refresher, registry: CollectorRegistry) -> Blueprint:
         states = [state for state in states if state.scope.kind not in _BESIDE_TPUS] or states
         if any(state.listing for state in states):
             return text("ok")
-        code, detail = trouble(states[0])
-        return problem(503, code, f"No listing has loaded yet. {states[0].scope.name}: {detail}")
+        # Anyone may ask this, so it names no project.
+        return problem(503, trouble(states[0])[0], "No listing has loaded yet. /scopes and the log say why.")
 
     @routes.get("/metrics")
     def metrics() -> Response:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from ..fleet.listing import after_reading
 from ..fleet.scope import Failure, Reading
 from ..sources import Source, SourceError, Watching
+from .disk import DiskCopy
 from .report import Report
 from .schedule import Schedule
 from .store import Store
@@ -19,7 +20,8 @@ _STUCK_AFTER = 60.0
 
 
 class Poller:
-    def __init__(self, source: Source, store: Store, report: Report) -> None:
+    def __init__(self, source: Source, store: Store, report: Report, copy: DiskCopy | None) -> None:
+        self._copy = copy
         self.scope = source.scope
         self._source = source
         self._store = store
@@ -75,10 +77,14 @@ class Poller:
         outcome = self._read()
         now = clock()
         before = self._store.states(self.scope)
+        if self._copy and not self.tried and (isinstance(outcome, Failure) or outcome.unreachable):
+            before = self._copy.load(now, self._timing.max_stale) or before
         if isinstance(outcome, Failure):
             after = tuple(state.failed(outcome, now) for state in before)
         else:
             after = after_reading(before, outcome, started, now)
+            if self._copy:
+                self._copy.save(after, clock())
         self._store.publish(self.scope, after)
         with self._wake:
             self._busy_since = math.inf

@@ -2,12 +2,14 @@
 
 import time
 from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 
 from prometheus_client import CollectorRegistry
 
-from ..fleet.scope import Scope
+from ..fleet.scope import Kind, Scope
 from ..fleet.snapshot import Timing
 from ..sources import Source
+from .disk import DiskCopy
 from .poller import Poller
 from .report import Report
 from .store import Store
@@ -20,10 +22,14 @@ class Refresher:
         timing: Timing,
         registry: CollectorRegistry,
         clock: Callable[[], float] = time.monotonic,
+        state_dir: Path | None = None,
     ) -> None:
         self.store = Store([source.scope for source in sources], timing, clock)
         report = Report(registry)
-        self.pollers = {source.scope: Poller(source, self.store, report) for source in sources}
+        self.pollers = {
+            source.scope: Poller(source, self.store, report, _copy(state_dir, source.scope))
+            for source in sources
+        }
 
     def start(self, patience: float) -> None:
         """Start every loop, and give their first refreshes up to `patience` seconds."""
@@ -45,3 +51,8 @@ class Refresher:
         asked = [self.pollers[scope].ask_early() for scope in scopes if scope in self.pollers]
         tests = [test for test in asked if test]
         return (lambda: all(test() for test in tests)) if tests else None
+
+
+def _copy(state_dir: Path | None, scope: Scope) -> DiskCopy | None:
+    """A file is its own copy."""
+    return DiskCopy(state_dir, scope) if state_dir and scope.kind is not Kind.RECORD else None

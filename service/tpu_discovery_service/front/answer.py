@@ -81,3 +81,7 @@ def problem(status: int, code: str, detail: str, *headers: tuple[str, str]) -> A
     return Answer(
         status, [("Content-Type", PROBLEM_TYPE), *headers], problem_body(status, code, detail), Note()
     )
+
+
+def too_many(detail: str) -> Answer:
+    return problem(429, "too_many_requests", detail, ("Retry-After", "5"))

@@ -11,8 +11,11 @@ from .render import Renderer
 from .request import Request
 
 CACHE_BYTES = 48 * 2**20
+ERROR_BYTES = 16 * 2**20  # kept apart, so that endless unknown names push out no answer
 _OVERHEAD = 3000  # bytes that a kept answer's headers, basis and objects take, measured and rounded up
 _READS = (b"GET", b"HEAD")
+
+_Cache = LRUCache[bytes, tuple[Answer, int]]
 
 
 class Answers:
@@ -25,7 +28,8 @@ class Answers:
         self._renderer = renderer
         self._metrics = metrics
         self._clock = clock
-        self._kept: LRUCache[bytes, tuple[Answer, int]] = LRUCache(CACHE_BYTES, lambda entry: entry[1])
+        self._kept: _Cache = LRUCache(CACHE_BYTES, lambda entry: entry[1])
+        self._errors: _Cache = LRUCache(ERROR_BYTES, lambda entry: entry[1])
         self._rendering: dict[bytes, asyncio.Future[Answer]] = {}
 
     def kept(self, request: Request, now: float) -> Answer | None:
@@ -34,7 +38,9 @@ class Answers:
         try:
             answer = self._kept[request.target][0]
         except KeyError:
-            return None
+            if request.target not in self._errors:
+                return None
+            answer = self._errors[request.target][0]
         return answer if answer.holds(now) else None
 
     async def get(self, request: Request) -> Answer:
@@ -66,11 +72,13 @@ class Answers:
             return
         del self._rendering[target]
         self._kept.pop(target, None)
+        self._errors.pop(target, None)
         if done.cancelled() or done.exception():
             return
         answer = done.result()
         # The basis keeps the parsed target, which takes several times its length.
         size = len(answer.body) + 8 * len(target) + _OVERHEAD
-        if answer.basis and size <= CACHE_BYTES:
-            self._kept[target] = answer, size
-        self._metrics.cache_bytes = self._kept.currsize
+        cache = self._kept if answer.status == 200 else self._errors
+        if answer.basis and size <= cache.maxsize:
+            cache[target] = answer, size
+        self._metrics.cache_bytes = self._kept.currsize + self._errors.currsize

@@ -4,6 +4,7 @@ The service only reads, so a request is a head, and any body is dropped.
 """
 
 import asyncio
+import heapq
 import logging
 import math
 from dataclasses import dataclass, field
@@ -13,6 +14,7 @@ import httptools
 
 from .answer import problem
 from .front import Front, Reply
+from .policy import Patience
 from .request import CLOSE, KEEP_ALIVE, Request
 
 _log = logging.getLogger(__name__)
@@ -20,16 +22,6 @@ _log = logging.getLogger(__name__)
 MAX_REQUEST_BYTES = 64 * 1024  # URL, headers and body, with those of any requests queued before it
 _BODY = frozenset({b"content-length", b"transfer-encoding"})
 _ONE_WRITE = 16 * 1024  # a longer body is not copied to join its head
-
-
-@dataclass(frozen=True)
-class Patience:
-    """Seconds until a connection is closed."""
-
-    sending: float = 10  # for a request to arrive in full
-    idle: float = 75  # between requests; longer than the minute for which most proxies reuse a connection
-    reading: float = 30  # for the client to take a reply
-    refused: float = 2  # for the client to stop sending and see a refusal
 
 
 @dataclass
@@ -40,7 +32,20 @@ class Connections:
     patience: Patience
     now: float
     """The loop's time at the last tick, which is exact enough for deadlines."""
+    most: int
+    secure: bool
     open: set["Connection"] = field(default_factory=set)
+
+    def admit(self, connection: "Connection") -> None:
+        """At the limit, make room by closing those nearest to their deadlines: the silent, then the idle.
+
+        To turn newcomers away instead would let silent connections shut out probes.
+        """
+        if len(self.open) >= self.most:
+            for each in heapq.nsmallest(self.most // 100 + 1, self.open, key=lambda each: each.deadline):
+                self.open.discard(each)
+                each.abort()
+        self.open.add(connection)
 
 
 class Connection(asyncio.Protocol):
@@ -86,7 +91,7 @@ class Connection(asyncio.Protocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
         self._peer: str = (transport.get_extra_info("peername") or [""])[0]
-        self._all.open.add(self)
+        self._all.admit(self)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._all.open.discard(self)
@@ -152,7 +157,11 @@ class Connection(asyncio.Protocol):
             connection, self._parser = CLOSE, None
         else:
             connection = KEEP_ALIVE if b"connection" in self._headers else b""
-        self._queue.append(Request(parser.get_method(), self._target, self._headers, self._peer, connection))
+        self._queue.append(
+            Request(
+                parser.get_method(), self._target, self._headers, self._peer, self._all.secure, connection
+            )
+        )
         self._target, self._headers = b"", {}
         self._work()
 
@@ -203,7 +212,7 @@ class Connection(asyncio.Protocol):
         if self._task or self._queue:  # a refusal would be taken for the reply to an earlier request
             self.abort()
             return
-        request = Request(b"GET", b"", {}, self._peer, CLOSE)
+        request = Request(b"GET", b"", {}, self._peer, self._all.secure, CLOSE)
         self._transport.writelines(self._all.front.refuse(request, problem(400, "invalid_request", detail)))
         if self._transport.can_write_eof():
             self._transport.write_eof()

@@ -6,9 +6,10 @@ from collections.abc import Callable
 from email.utils import formatdate
 from wsgiref.types import WSGIApplication
 
-from .answer import Answer, problem
+from .answer import Answer, too_many
 from .answers import Answers
 from .metrics import RequestMetrics
+from .policy import Policy
 from .render import Renderer
 from .request import CLOSE, Request
 from .waiters import Waiters, without_wait
@@ -23,12 +24,13 @@ class Front:
     """For the event loop's thread alone."""
 
     def __init__(
-        self, app: WSGIApplication, metrics: RequestMetrics, clock: Callable[[], float], max_waiters: int
+        self, app: WSGIApplication, metrics: RequestMetrics, clock: Callable[[], float], policy: Policy
     ) -> None:
-        self._max_waiters = max_waiters
+        self._max_waiters = policy.max_waiters
+        self._gate = policy.gate
         self._clock = clock
         self._metrics = metrics
-        self._renderer = Renderer(app)
+        self._renderer = Renderer(app, policy)
         self._answers = Answers(self._renderer, metrics, clock)
         self._misses: dict[asyncio.Event, Callable[[], bool]] = {}
         self._waiters = Waiters(self._answers, clock)
@@ -38,6 +40,8 @@ class Front:
     def at_once(self, request: Request) -> Reply | None:
         """The reply, if it takes no rendering and no waiting. Most requests end here."""
         now = self._clock()
+        if refusal := self._gate.refusal(request):
+            return self.reply(request, refusal, now)
         answer = self._answers.kept(request, now)
         if answer is None:
             return None
@@ -58,7 +62,7 @@ class Front:
         if answer.standing and answer.standing.miss:
             await self._look_again(answer, 0 if _in_a_hurry(request) else MISS_PATIENCE)
             answer = await self._answers.get(plain)
-        return self.reply(request, answer, arrived)
+        return self.reply(request, self._gate.refusal(request) or answer, arrived)
 
     def reply(self, request: Request, answer: Answer, arrived: float, *, waited: bool = False) -> Reply:
         now = self._clock()
@@ -93,7 +97,7 @@ class Front:
         if self._waiters.count >= self._max_waiters:
             request.connection = CLOSE  # frees its descriptor
             detail = f"{self._max_waiters} requests are waiting already. Try again, or raise --max-waiters."
-            return self.refuse(request, problem(429, "too_many_requests", detail, ("Retry-After", "5")))
+            return self.refuse(request, too_many(detail))
         if answer.basis and answer.standing and answer.standing.miss:
             answer.basis.ask_early()
         deadline = asyncio.get_running_loop().time() + seconds
@@ -104,6 +108,8 @@ class Front:
                 break
         if self._waiters.released:
             request.connection = CLOSE
+        if refusal := self._gate.refusal(request):  # its token was withdrawn meanwhile
+            return self.refuse(request, refusal)
         # Time spent waiting is not latency.
         return self.reply(request, answer, self._clock(), waited=True)
 

@@ -10,27 +10,47 @@ from wsgiref.types import WSGIApplication, WSGIEnvironment
 
 from werkzeug.wrappers import Response
 
-from .answer import Answer
+from .answer import Answer, too_many
 from .contract import NOTE, Note
+from .policy import Policy
 from .request import Request
 
-# Rendering holds the interpreter, so more threads add no speed. These let a probe pass a long rendering.
-_THREADS = 3
+# Rendering holds the interpreter, so more threads add no speed. A second lets others pass a long rendering.
+_THREADS = 2
 
 
 class Renderer:
-    def __init__(self, app: WSGIApplication) -> None:
+    def __init__(self, app: WSGIApplication, policy: Policy) -> None:
         self._app = app
+        self._policy = policy
         self._threads = ThreadPoolExecutor(_THREADS, thread_name_prefix="render")
+        self._probe_thread = ThreadPoolExecutor(1, thread_name_prefix="probe")
+        self._in_flight = {self._threads: 0, self._probe_thread: 0}
+        self._busy = too_many(
+            f"{policy.max_renders} other answers are being prepared. Try again in a moment."
+        )
 
     def render(self, request: Request) -> asyncio.Future[Answer]:
-        return asyncio.get_running_loop().run_in_executor(self._threads, self._render, request)
+        loop = asyncio.get_running_loop()
+        threads = self._probe_thread if request.target in self._policy.probes else self._threads
+        if self._in_flight[threads] >= self._policy.max_renders:
+            refused = loop.create_future()
+            refused.set_result(self._busy)
+            return refused
+        self._in_flight[threads] += 1
+        note = Note(self._policy.gate.caller(request), self._policy.gate.origin(request))
+        job = loop.run_in_executor(threads, self._render, request, note)
+        job.add_done_callback(lambda _: self._landed(threads))
+        return asyncio.shield(job)  # it stays in the queue, and so in the count, even if its client leaves
 
     def close(self) -> None:
-        self._threads.shutdown(wait=False, cancel_futures=True)
+        for threads in self._in_flight:
+            threads.shutdown(wait=False, cancel_futures=True)
 
-    def _render(self, request: Request) -> Answer:
-        note = Note(request.peer, f"http://{request.headers.get(b'host', b'').strip().decode('latin-1')}")
+    def _landed(self, threads: ThreadPoolExecutor) -> None:
+        self._in_flight[threads] -= 1
+
+    def _render(self, request: Request, note: Note) -> Answer:
         response = Response.from_app(self._app, _environ(request) | {NOTE: note}, buffered=True)
         return Answer(response.status_code, response.headers, response.get_data(), note)
 

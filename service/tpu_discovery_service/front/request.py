@@ -10,6 +10,7 @@ class Request:
     headers: dict[bytes, bytes]
     """Names in lower case."""
     peer: str
+    secure: bool
     connection: bytes
     """The reply's Connection header line, or nothing."""
 

@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import TypeVar
 
 from tpu_discovery._errors import InvalidRequest
@@ -46,6 +47,14 @@ def parsed(origin: str, value: str, parse: Callable[[str], T]) -> T:
         # What precedes an @ in a URL is a password.
         shown = f"...@{value.rpartition('@')[2]}" if "://" in value and "@" in value else value
         raise InvalidRequest(f"{origin} {shown[:200]!r} is not valid: {error}.") from None
+
+
+def existing_file(text: str) -> Path:
+    try:
+        Path(text).stat()
+    except OSError as error:
+        raise ValueError(f"{str(error.strerror).lower()}; check the path") from None
+    return Path(text)
 
 
 def _boolean(text: str) -> bool:

@@ -18,6 +18,7 @@ from gunicorn.workers.base import Worker
 from tpu_discovery._addresses import join_endpoint
 from tpu_discovery._errors import InvalidRequest
 
+from ..front.policy import Policy
 from ..sources import Source
 from . import logs, tuning
 from .settings import Settings
@@ -35,6 +36,7 @@ _FIRST_LISTING_PATIENCE = 2.0
 def run(settings: Settings) -> None:
     """Serve until a signal ends the process. Raises InvalidRequest if it cannot start."""
     files = open_files(settings)
+    settings.access.load_certificate()
     listener = _listen(settings)
     logs.configure()
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")  # gRPC writes its notes straight to standard error
@@ -45,10 +47,10 @@ def _listen(settings: Settings) -> socket.socket:
     shown = join_endpoint(*settings.bind)
     try:
         family, _, _, _, address = min(socket.getaddrinfo(*settings.bind, type=socket.SOCK_STREAM))
-        if not (ipaddress.ip_address(address[0]).is_loopback or settings.allow_unauthenticated):
+        if not (ipaddress.ip_address(address[0]).is_loopback or settings.access.may_leave_loopback):
             raise InvalidRequest(
                 f"--bind {shown} would show the fleet to anyone who can reach it. "
-                "Bind to 127.0.0.1, or add --allow-unauthenticated."
+                "Add --token-file or --allow-network, or else --allow-unauthenticated."
             )
         return socket.create_server(
             address, family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=address[0] == "::"
@@ -90,10 +92,15 @@ class _Application(BaseApplication):  # type: ignore[misc]
 
     def load(self) -> "Replica":
         """Called in the worker: Google's clients must not exist before the fork."""
+        from ..api.app import OPEN_PATHS
         from .replica import Replica
 
         sources = [*open_upstreams(self.settings, self.stack), *self._files]
-        replica = Replica(sources, self.settings.timing, tuning.room_for_waiters(self.settings.max_waiters))
+        settings = self.settings
+        waiters, connections = tuning.make_room(settings.max_waiters)
+        gate, certificate = settings.access.open_gate(OPEN_PATHS), settings.access.load_certificate()
+        policy = Policy(max_waiters=waiters, max_connections=connections, gate=gate, certificate=certificate)
+        replica = Replica(sources, settings.timing, policy, settings.state_dir)
         tuning.favour_latency()
         return replica
 
@@ -109,8 +116,6 @@ class _Worker(Worker):  # type: ignore[misc]
                 replica.refresher.stop()
 
     async def _serve(self, replica: "Replica") -> None:
-        from ..front.connection import Patience
-
         stop = asyncio.Event()
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGQUIT):
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
@@ -121,9 +126,10 @@ class _Worker(Worker):  # type: ignore[misc]
                 stop.set()
 
         listener = self.sockets[0].sock
-        url = f"http://{join_endpoint(*listener.getsockname()[:2])}"
+        scheme = "https" if self.app.settings.access.tls else "http"
+        url = f"{scheme}://{join_endpoint(*listener.getsockname()[:2])}"
         _log.info("Serving on %s", url, extra={"fields": {"event": "listening", "url": url, "pid": self.pid}})
-        await replica.serve(listener, stop, on_tick, Patience())
+        await replica.serve(listener, stop, on_tick)
 
 
 class _Logger(Logger):  # type: ignore[misc]

@@ -5,15 +5,16 @@ import contextlib
 import socket
 import time
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 from prometheus_client import CollectorRegistry, ProcessCollector
 
 from ..api.app import create_app
 from ..cache.refresher import Refresher
 from ..fleet.snapshot import Timing
-from ..front.connection import Patience
 from ..front.front import Front
 from ..front.metrics import RequestMetrics
+from ..front.policy import Policy
 from ..front.server import serve
 from ..sources import Source
 
@@ -23,20 +24,20 @@ class Replica:
         self,
         sources: Sequence[Source],
         timing: Timing,
-        max_waiters: int,
+        policy: Policy,
+        state_dir: Path | None,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         registry = CollectorRegistry()
         ProcessCollector(registry=registry)
         metrics = RequestMetrics()
         registry.register(metrics)
-        self.refresher = Refresher(sources, timing, registry, clock)
+        self.refresher = Refresher(sources, timing, registry, clock, state_dir)
         self.app = create_app(self.refresher, registry)
-        self._front = Front(self.app, metrics, clock, max_waiters)
+        self._front = Front(self.app, metrics, clock, policy)
+        self._policy = policy
 
-    async def serve(
-        self, listener: socket.socket, stop: asyncio.Event, on_tick: Callable[[], None], patience: Patience
-    ) -> None:
+    async def serve(self, listener: socket.socket, stop: asyncio.Event, on_tick: Callable[[], None]) -> None:
         loop = asyncio.get_running_loop()
 
         def refreshed() -> None:
@@ -44,4 +45,4 @@ class Replica:
                 loop.call_soon_threadsafe(self._front.refreshed)
 
         self.refresher.store.subscribe(refreshed)
-        await serve(listener, self._front, stop, on_tick, patience)
+        await serve(listener, self._front, self._policy, stop, on_tick)

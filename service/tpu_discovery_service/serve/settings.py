@@ -11,7 +11,8 @@ from tpu_discovery._errors import InvalidRequest
 
 from ..fleet.snapshot import Timing
 from ..sources.endpoint import TPU_API, DiscoveryUrl, Endpoint
-from .options import Options, parsed
+from .access import Access, read_access
+from .options import Options, existing_file, parsed
 
 _SHORTEST, _LONGEST = 0.01, 365 * 86400
 
@@ -32,7 +33,8 @@ class Settings:
     api: Endpoint | DiscoveryUrl
     timing: Timing
     bind: tuple[str, int]
-    allow_unauthenticated: bool
+    access: Access
+    state_dir: Path | None
     max_waiters: int
 
     @property
@@ -48,8 +50,8 @@ def read_settings(args: argparse.Namespace, environ: Mapping[str, str]) -> Setti
     settings = Settings(
         projects=projects,
         zones=() if "-" in zones else zones,
-        inventories=options.all("inventory", _file),
-        kubeconfigs=options.all("kubeconfig", _file),
+        inventories=options.all("inventory", existing_file),
+        kubeconfigs=options.all("kubeconfig", existing_file),
         in_cluster=options.switch("in-cluster"),
         namespaces=options.all("namespace", _namespace),
         gke_clusters=options.all("gke-cluster", lambda text: _gke_cluster(text, projects)),
@@ -57,7 +59,10 @@ def read_settings(args: argparse.Namespace, environ: Mapping[str, str]) -> Setti
         api=_api(options, environ),
         timing=_timing(options),
         bind=options.one("bind", _bind),
-        allow_unauthenticated=options.switch("allow-unauthenticated"),
+        access=read_access(options),
+        state_dir=None
+        if options.switch("demo")
+        else options.optional("state-dir", Path) or _cache_dir(environ),
         max_waiters=options.one("max-waiters", _count),
     )
     if zones and not settings.projects:
@@ -137,12 +142,12 @@ def _gke_cluster(text: str, projects: tuple[str, ...]) -> str:
     return f"projects/{_project(match[1] or projects[0])}/locations/{match[2]}/clusters/{match[3]}"
 
 
-def _file(text: str) -> Path:
-    try:
-        Path(text).stat()
-    except OSError as error:
-        raise ValueError(f"{str(error.strerror).lower()}; check the path") from None
-    return Path(text)
+def _cache_dir(environ: Mapping[str, str]) -> Path | None:
+    """None for a user with no home, as in many containers."""
+    for folder in (Path(environ.get("XDG_CACHE_HOME", "")), Path(environ.get("HOME", ""), ".cache")):
+        if folder.is_absolute():
+            return folder / "tpu-discovery"
+    return None
 
 
 def _bind(text: str) -> tuple[str, int]:

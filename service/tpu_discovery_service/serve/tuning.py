@@ -9,22 +9,24 @@ import sys
 _log = logging.getLogger(__name__)
 
 _SPARE_FILES = 256  # descriptors kept for upstreams, probes and requests that do not wait
+_MOST_OTHERS = 20_000  # connections beside the waiters'
 
 
-def room_for_waiters(wanted: int) -> int:
-    """Raise the file limit as far as is allowed, and return how many of the wanted waiters fit in it."""
+def make_room(wanted: int) -> tuple[int, int]:
+    """Raise the file limit as far as allowed. Return the most waiters, and the most connections in all."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     for limit in (hard, wanted + _SPARE_FILES):  # macOS refuses an unlimited soft limit
         with contextlib.suppress(ValueError, OSError):
             if limit > soft:
                 resource.setrlimit(resource.RLIMIT_NOFILE, (limit, hard))
                 soft = limit
-    fitting = min(wanted, soft - min(_SPARE_FILES, soft // 2))
+    spare = min(_SPARE_FILES, soft // 2)
+    fitting = min(wanted, soft - spare)
     if fitting < wanted:
         fields = {"event": "waiters_limited", "max_waiters": fitting}
         message = "The limit of %d open files leaves room for %d waiters. For more, raise `ulimit -Hn`."
         _log.info(message, soft, fitting, extra={"fields": fields})
-    return fitting
+    return fitting, min(fitting + _MOST_OTHERS, soft - spare // 2)
 
 
 def favour_latency() -> None:

@@ -1,0 +1,50 @@
+"""The server's certificate, reloaded when its files change."""
+
+import logging
+import ssl
+from pathlib import Path
+
+_log = logging.getLogger(__name__)
+
+
+class Certificate:
+    def __init__(self, chain: Path, key: Path) -> None:
+        """Raises ValueError."""
+        self._files = chain, key
+        self._seen = self._stamps()
+        self.context = self._load(ssl.create_default_context(ssl.Purpose.CLIENT_AUTH))
+
+    def tick(self) -> None:
+        if (stamps := self._stamps()) == self._seen:
+            return
+        self._seen = stamps
+        try:
+            # A failed load would leave the live context with half of a pair, so try a spare one first.
+            self._load(ssl.create_default_context(ssl.Purpose.CLIENT_AUTH))
+            self._load(self.context)
+        except ValueError as error:
+            _log.warning("Keeping the old certificate. %s", error, extra={"fields": {"event": "tls_failed"}})
+        else:
+            _log.info("Reloaded %s", self._files[0], extra={"fields": {"event": "tls_reloaded"}})
+
+    def _load(self, context: ssl.SSLContext) -> ssl.SSLContext:
+        chain, key = self._files
+        try:
+            context.load_cert_chain(chain, key, password="")  # with none, OpenSSL would prompt
+        except OSError as error:
+            cause = getattr(error, "reason", None) or (
+                "not PEM" if isinstance(error, ssl.SSLError) else error.strerror
+            )
+            raise ValueError(
+                f"Cannot use --tls-cert {chain} with --tls-key {key} ({cause}). "
+                "Give a PEM certificate and its unencrypted key."
+            ) from None
+        return context
+
+    def _stamps(self) -> object:
+        try:
+            return [
+                (status.st_ino, status.st_ctime_ns, status.st_size) for status in map(Path.stat, self._files)
+            ]
+        except OSError:
+            return None

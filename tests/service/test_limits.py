@@ -1,0 +1,86 @@
+"""Past each limit comes a quick refusal, and what is already known still gets through."""
+
+import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+import pytest
+
+from tests.running import eventually, metric
+from tests.service.rig import cloud_source, node_name
+from tpu_discovery_service.front.answers import ERROR_BYTES
+
+MASTER = "/tpus/train/master"
+
+
+@pytest.fixture(autouse=True)
+def _train(cloud):
+    cloud.create(node_name("train"))
+
+
+def test_with_the_renderer_full_new_answers_are_refused_but_kept_ones_and_probes_are_not(emulator, start):
+    rig, proceed = start(cloud_source(emulator.grpc_url), max_renders=4).refresh(), threading.Event()
+    rig.replica.app.add_url_rule("/slow/<name>", "slow", lambda name: str(proceed.wait(60)))
+    rig.get(MASTER)
+    renders = metric(rig.url, "tpu_discovery_cache_misses_total")
+    with ThreadPoolExecutor(4) as pool:
+        slow = [pool.submit(rig.get, f"/slow/{index}") for index in range(4)]
+        try:
+            scrapes = iter(range(1, 10_000))
+            eventually(
+                lambda: metric(rig.url, "tpu_discovery_cache_misses_total") - next(scrapes) == renders + 4
+            )
+            refused = rig.get("/tpus/absent")
+            assert (refused.status, refused.headers["Retry-After"]) == (429, "5")
+            assert [rig.get(path).status for path in (MASTER, "/readyz")] == [200, 200]
+        finally:
+            proceed.set()
+    assert {each.result().text for each in slow} == {"True"}
+    assert rig.get("/tpus/absent").status == 404
+
+
+def test_endless_unknown_names_grow_no_series_and_push_out_no_answer(rig):
+    rig.refresh().get(MASTER)
+    names = ",".join(f"{index:0200}" for index in range(250))
+    rig.get(f"/tpus/first,{names}")
+    rig.get("/metrics")
+    series = rig.get("/metrics").text.count("\n")
+    for index in range(170):  # more than both caches together could hold
+        assert rig.get(f"/tpus/absent-{index},{names}").status == 404
+    assert rig.get("/metrics").text.count("\n") == series
+    assert metric(rig.url, "tpu_discovery_cache_bytes") <= ERROR_BYTES + 10_000
+    hits = metric(rig.url, "tpu_discovery_cache_hits_total")
+    rig.get(MASTER)
+    assert metric(rig.url, "tpu_discovery_cache_hits_total") == hits + 1
+
+
+def test_silent_connections_make_way_for_others_and_waiters_keep_their_places(emulator, cloud, start):
+    rig = start(cloud_source(emulator.grpc_url), max_connections=20).refresh()
+    with ExitStack() as stack:
+        waiter = stack.enter_context(socket.create_connection(rig.address, timeout=30))
+        waiter.sendall(b"GET /tpus/next/master?wait=300 HTTP/1.1\r\nConnection: close\r\n\r\n")
+        eventually(lambda: metric(rig.url, "tpu_discovery_waiters") == 1)
+        silent = [stack.enter_context(socket.create_connection(rig.address)) for _ in range(100)]
+        assert eventually(lambda: sum(map(is_open, silent)) < 20, timeout=8)  # sooner than their own deadline
+        assert rig.get(MASTER).status == 200
+        cloud.create(node_name("next"))
+        rig.refresh()
+        assert waiter.recv(100).startswith(b"HTTP/1.1 200")
+
+
+def is_open(connection):
+    try:
+        return connection.recv(1, socket.MSG_DONTWAIT) != b""
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+
+
+def test_healthz_fails_when_a_refresh_is_stuck(emulator, cloud, start):
+    rig = start(cloud_source(emulator.grpc_url))
+    cloud.delay(100)
+    rig.replica.refresher.start(patience=0)
+    eventually(lambda: cloud.calls().get("ListNodes"))
+    assert rig.get("/healthz").status == 200
+    rig.now += 81  # its deadline and a minute more
+    assert rig.get("/healthz").status == 503
