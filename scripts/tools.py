@@ -48,6 +48,8 @@ GROUPS = {
     "interop": {
         **_CONTROL_PLANE,
         "docker-compose": (conda, "docker-compose=5"),
+        "helm": (conda, "kubernetes-helm"),
+        "prometheus": (conda, "prometheus"),
         "jax": (pip, "jax==0.10.2", "jaxlib==0.10.2"),
         "python3.9": (python, "3.9"),
         # The stock resolver needs the last two to resolve a name.
