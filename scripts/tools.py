@@ -4,6 +4,7 @@ To add a program or a separate Python environment, add a line to GROUPS. Changin
 """
 
 import argparse
+import os
 import shutil
 import subprocess
 import sys
@@ -17,6 +18,28 @@ def conda(prefix: Path, *packages: str) -> None:
     if not shutil.which("micromamba"):
         sys.exit(f"{prefix.name} comes from conda-forge. Install micromamba and put it on PATH.")
     _run("micromamba", "create", "-qy", "-p", prefix, "--override-channels", "-c", "conda-forge", *packages)
+
+
+def debian(prefix: Path, package: str) -> None:
+    """A Debian package's programs, unpacked but not installed, so that no service of its starts."""
+    _update_apt()
+    prefix.mkdir(parents=True)
+    _run(
+        "sh",
+        "-c",
+        'cd "$1" && apt-get -qq download "$2" && dpkg -x ./*.deb . && rm ./*.deb',
+        "sh",
+        prefix,
+        package,
+    )
+    (prefix / "bin").symlink_to("usr/bin")
+
+
+def _update_apt() -> None:
+    if not shutil.which("apt-get"):
+        sys.exit("Some test programs come from Debian's packages. Run this on Debian or Ubuntu.")
+    if os.geteuid() == 0:  # other users make do with the lists that the machine has
+        _run("apt-get", "-qq", "update")
 
 
 def pip(prefix: Path, *requirements: str) -> None:
@@ -49,7 +72,7 @@ GROUPS = {
         **_CONTROL_PLANE,
         "docker-compose": (conda, "docker-compose=5"),
         "helm": (conda, "kubernetes-helm"),
-        "prometheus": (conda, "prometheus"),
+        "prometheus": (debian, "prometheus"),
         "jax": (pip, "jax==0.10.2", "jaxlib==0.10.2"),
         "python3.9": (python, "3.9"),
         # The stock resolver needs the last two to resolve a name.
