@@ -11,6 +11,7 @@ import trustme
 
 from tests.running import Service, eventually, metric
 from tests.service.rig import cloud_source, node_name
+from tpu_discovery import Client, Denied, InvalidRequest, Unavailable
 from tpu_discovery_service.api.app import OPEN_PATHS
 from tpu_discovery_service.front.access import Gate
 from tpu_discovery_service.front.tokens import Tokens
@@ -176,6 +177,7 @@ def test_refusals_are_counted(guarded):
 def test_tls_with_a_token_and_a_renewed_certificate(tmp_path, token_file):
     def issue():
         authority = trustme.CA()
+        authority.cert_pem.write_to_path(tmp_path / "ca")
         leaf = authority.issue_cert("127.0.0.1")
         leaf.cert_chain_pems[0].write_to_path(tmp_path / "cert")
         leaf.private_key_pem.write_to_path(tmp_path / "key")
@@ -194,6 +196,14 @@ def test_tls_with_a_token_and_a_renewed_certificate(tmp_path, token_file):
         "--demo", "--token-file", token_file, "--tls-cert", tmp_path / "cert", "--tls-key", tmp_path / "key"
     ) as service:
         assert (status(old), status(old, "SECRET")) == (200, 401)
+        client = Client(service.url, token="first", ca_file=tmp_path / "ca")
+        assert {client.master("demo-v4-32") for _ in range(3)} == {"grpc://192.0.2.2:8470"}
+        with pytest.raises(Denied):
+            Client(service.url, ca_file=tmp_path / "ca").master("demo-v4-32")
+        with pytest.raises(Unavailable, match="CERTIFICATE_VERIFY_FAILED"):
+            Client(service.url, token="first").master("demo-v4-32")
+        with pytest.raises(InvalidRequest, match="not PEM"):
+            Client(service.url, ca_file=token_file)
         (tmp_path / "key").write_text("half of a renewal")
         eventually(lambda: service.events("tls_failed"))
         assert status(old) == 200

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.running import Service, eventually
+from tests.running import Service, eventually, metric
 from tests.service.rig import OTHER_ZONE, PROJECT, ZONE, cloud_source, node_name
 from tpu_discovery_service.cache.disk import DiskCopy
 
@@ -169,7 +169,9 @@ def test_a_full_disk_keeps_the_old_copy_until_it_holds_a_dead_address(boot, clou
 
 def test_an_unwritable_folder_is_one_warning(boot, folder, caplog):
     folder.write_text("a file")
-    assert boot().refresh().refresh().get(MASTER).status == 200
+    rig = boot().refresh().refresh()
+    assert rig.get(MASTER).status == 200
+    assert metric(rig.url, f'tpu_discovery_copy_failing{{scope="projects/{PROJECT}/locations/-"}}') == 1
     assert caplog.text.count("Check --state-dir") == 1
 
 

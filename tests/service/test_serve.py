@@ -41,7 +41,7 @@ def refusal(*flags, env=None):
         ("--demo --refresh 400", "Make --max-stale the greater"),
         ("--demo --bind 8400", "HOST:PORT"),
         ("--demo --bind 127.0.0.1:99999", "HOST:PORT"),
-        ("--demo --bind 0.0.0.0:0", "--allow-unauthenticated"),
+        ("--demo --bind 0.0.0.0:0", "--token-file or --allow-network"),
         ("--demo --api-endpoint ftp://127.0.0.1", "https://HOST"),
         ("--demo --api-discovery-url http://127.0.0.1/{version}", "{apiVersion}"),
         ("--demo --api-endpoint http://127.0.0.1:1 --api-discovery-url http://127.0.0.1:1", "Give one"),

@@ -32,6 +32,7 @@ class Client:
     timeout    Seconds for a whole call, over all replicas.
     fallback   Whether the environment may answer when the service cannot.
     use_proxy  Whether to heed http_proxy, https_proxy and no_proxy.
+    ca_file    PEM certificates to trust for https. The default is TPU_DISCOVERY_CA_FILE.
     """
 
     def __init__(
@@ -42,12 +43,13 @@ class Client:
         timeout: float = 3.0,
         fallback: bool = True,
         use_proxy: bool = False,
+        ca_file: str | os.PathLike[str] | None = None,
     ) -> None:
         from ._service import Service  # brings in sockets and JSON, which a bare import can do without
 
         self._timeout = check_timeout(timeout)
         self._fallback = fallback
-        self._service = Service(url, token, self._timeout, use_proxy)
+        self._service = Service(url, token, self._timeout, use_proxy, ca_file)
 
     def __repr__(self) -> str:
         return f"Client({self._service.url!r}, timeout={self._timeout!r}, fallback={self._fallback!r})"

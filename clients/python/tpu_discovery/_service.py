@@ -31,7 +31,12 @@ T = TypeVar("T")
 
 class Service:
     def __init__(
-        self, url: str | Sequence[str] | None, token: str | None, timeout: float, use_proxy: bool
+        self,
+        url: str | Sequence[str] | None,
+        token: str | None,
+        timeout: float,
+        use_proxy: bool,
+        ca_file: object,
     ) -> None:
         urls = _urls(url)
         self._token = _token(token)
@@ -42,7 +47,8 @@ class Service:
             **({"Authorization": f"Bearer {self._token}"} if self._token else {}),
         }
         self.url = ",".join(map(str, urls))
-        self._replicas = Replicas([Dialer(each, headers, use_proxy) for each in urls])
+        trusted = _certificates(ca_file) if any(each.tls for each in urls) else None
+        self._replicas = Replicas([Dialer(each, headers, use_proxy, trusted) for each in urls])
         self._timeout = timeout
 
     def resolve(self, target: Target, options: Options) -> Resolution:
@@ -113,3 +119,27 @@ def _token(token: str | None) -> str:
     if not isinstance(token, str) or not re.fullmatch(r"[!-~]*", token := token.strip()):
         raise InvalidRequest(f"{setting} is not a token. Use one word of visible ASCII characters.")
     return token
+
+
+def _certificates(ca_file: object) -> str | None:
+    """A bad file is an error now. Found at the first call, it would look like an outage."""
+    import ssl
+
+    setting = "ca_file"
+    if ca_file is None:
+        setting, ca_file = "TPU_DISCOVERY_CA_FILE", os.environ.get("TPU_DISCOVERY_CA_FILE", "").strip()
+    if not ca_file:
+        return None
+    try:
+        path = os.path.abspath(ca_file)  # type: ignore[call-overload]
+        ssl.create_default_context(cafile=path)
+    except (OSError, TypeError, ValueError) as error:
+        cause = (
+            error.strerror
+            if isinstance(error, OSError) and not isinstance(error, ssl.SSLError)
+            else "not PEM"
+        )
+        raise InvalidRequest(
+            f"{setting} {ca_file!r} is unusable ({cause}). Give a file of PEM certificates."
+        ) from None
+    return str(path)

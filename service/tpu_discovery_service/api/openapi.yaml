@@ -3,8 +3,12 @@ info:
   title: tpu-discovery
   description: >-
     Turns a Cloud TPU's name into its endpoints and ClusterSpec. Every route only reads, and answers
-    from listings that the service refreshes in the background.
+    from listings that the service refreshes in the background. With access control on, every route but
+    the probes and the discovery documents may also answer 401 or 403, and any may answer 429 under overload.
   license: {name: Apache-2.0, identifier: Apache-2.0}
+
+# Which of these a service accepts depends on its flags. With none of them set, it asks for nothing.
+security: [{}, {token: []}]
 
 paths:
   /tpus:
@@ -378,6 +382,9 @@ paths:
               schema: {type: object}
 
 components:
+  securitySchemes:
+    token: {type: http, scheme: bearer, description: "A line of `--token-file`."}
+
   parameters:
     name:
       name: name
@@ -656,7 +663,7 @@ components:
         code:
           type: string
           enum: [invalid_request, not_found, ambiguous, not_ready, unhealthy, replaced, gone, unavailable,
-                 upstream_denied, too_many_requests]
+                 upstream_denied, too_many_requests, unauthenticated, forbidden]
         detail: {type: string, description: The cause and the fix.}
         name: {type: string, description: The name at fault.}
         state: {type: string}

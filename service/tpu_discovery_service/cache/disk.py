@@ -31,7 +31,7 @@ class DiskCopy:
         self._path = folder / f"{copy_format.file_stem(scope)}.json"
         self._stamp = self._path.with_suffix(".stamp")
         self._saved: tuple[object, Header] | None = None
-        self._failing = False
+        self.failing = False
 
     def save(self, states: _States, now: float) -> None:
         """Call this before serving the states, or a kill could leave a copy older than an answer given."""
@@ -50,7 +50,7 @@ class DiskCopy:
         except OSError as error:
             self._after_failure(states, error)
         else:
-            self._failing = False
+            self.failing = False
 
     def load(self, now: float, max_stale: float) -> _States | None:
         """The states as they were saved, if they are sound and young enough to be served."""
@@ -100,11 +100,11 @@ class DiskCopy:
             saved = (*body.tpus, *(tpu for zone in body.zones for tpu in zone.tpus))
             if any(tpu.digest not in present and tpu.addresses for tpu in saved):
                 self._path.unlink()
-        if not self._failing:
+        if not self.failing:
             cause = f"Cannot save {self._scope.name} in {self._path.parent} ({error.strerror})"
             fix = "A restart during an outage may have no answers. Check --state-dir."
             self._tell(logging.WARNING, "copy_failed", f"{cause}. {fix}")
-        self._failing = True
+        self.failing = True
 
     def _tell(self, level: int, event: str, message: str) -> None:
         _log.log(level, "%s", message, extra={"fields": {"event": event, "scope": self._scope.name}})

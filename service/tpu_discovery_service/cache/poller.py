@@ -85,6 +85,7 @@ class Poller:
             after = after_reading(before, outcome, started, now)
             if self._copy:
                 self._copy.save(after, clock())
+                self._report.saved(self.scope, failing=self._copy.failing)
         self._store.publish(self.scope, after)
         with self._wake:
             self._busy_since = math.inf

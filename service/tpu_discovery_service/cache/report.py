@@ -2,12 +2,13 @@
 
 import logging
 
-from prometheus_client import CollectorRegistry, Counter, Histogram
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 from ..fleet.changes import Change, changes
 from ..fleet.finding import Code
 from ..fleet.listing import ScopeState
 from ..fleet.refusals import trouble
+from ..fleet.scope import Scope
 
 _log = logging.getLogger(__name__)
 
@@ -32,6 +33,15 @@ class Report:
             buckets=(0.01, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30),
             registry=registry,
         )
+        self._copy_failing = Gauge(
+            "tpu_discovery_copy_failing",
+            "1 if the listing cannot be saved to disk.",
+            ["scope"],
+            registry=registry,
+        )
+
+    def saved(self, scope: Scope, *, failing: bool) -> None:
+        self._copy_failing.labels(scope.name).set(failing)
 
     def refreshed(self, before: _States, after: _States, seconds: float) -> None:
         whole = after[0]

@@ -34,6 +34,7 @@ class Front:
         self._answers = Answers(self._renderer, metrics, clock)
         self._misses: dict[asyncio.Event, Callable[[], bool]] = {}
         self._waiters = Waiters(self._answers, clock)
+        metrics.max_waiters = policy.max_waiters
         metrics.waiters = lambda: self._waiters.count
         self.tick()
 

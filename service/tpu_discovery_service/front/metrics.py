@@ -17,6 +17,7 @@ class RequestMetrics(Collector):
         self.hits = 0
         self.renders = 0
         self.cache_bytes = 0.0
+        self.max_waiters = 0
         self.waiters: Callable[[], int] = int
         # A count for each bucket, one for the overflow, then the sum of seconds.
         self._series: dict[tuple[str, int], list[float]] = {}
@@ -47,3 +48,4 @@ class RequestMetrics(Collector):
         yield CounterMetricFamily("tpu_discovery_cache_misses", "Answers that Flask rendered.", self.renders)
         yield GaugeMetricFamily("tpu_discovery_cache_bytes", "Size of the response cache.", self.cache_bytes)
         yield GaugeMetricFamily("tpu_discovery_waiters", "Requests held by ?wait=.", self.waiters())
+        yield GaugeMetricFamily("tpu_discovery_max_waiters", "The most that may be held.", self.max_waiters)

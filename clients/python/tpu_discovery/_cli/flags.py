@@ -57,6 +57,9 @@ def _add_service(parser: argparse.ArgumentParser) -> None:
         "--no-fallback", action="store_true", help="do not use the environment when the service fails"
     )
     group.add_argument("--use-proxy", action="store_true", help="heed http_proxy, https_proxy and no_proxy")
+    group.add_argument(
+        "--ca-file", metavar="FILE", help="certificates to trust (default: TPU_DISCOVERY_CA_FILE)"
+    )
 
 
 def add_name(parser: argparse.ArgumentParser) -> None:
@@ -97,7 +100,9 @@ def add_resolve_options(parser: argparse.ArgumentParser, *, wait: float | None) 
 
 def client(args: argparse.Namespace, report: _Report | None = None) -> Client:
     fallback = not args.no_fallback
-    made = _CommandClient(args.url, timeout=args.timeout, fallback=fallback, use_proxy=args.use_proxy)
+    made = _CommandClient(
+        args.url, timeout=args.timeout, fallback=fallback, use_proxy=args.use_proxy, ca_file=args.ca_file
+    )
     made.report = report
     return made
 

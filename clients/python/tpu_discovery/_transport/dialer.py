@@ -58,7 +58,8 @@ class Exchange:
 class Dialer:
     """A request has its connection to itself, until `keep` takes that back for the next."""
 
-    def __init__(self, url: Url, headers: Mapping[str, str], use_proxy: bool) -> None:
+    def __init__(self, url: Url, headers: Mapping[str, str], use_proxy: bool, ca_file: str | None) -> None:
+        self._ca_file = ca_file
         self.url = url
         self._proxy = _proxy_for(url) if use_proxy else None
         self._pool = Pool()
@@ -127,7 +128,7 @@ class Dialer:
         if self._proxy:
             self._proxy.tunnel(stream, self.url, deadline)
         if self._tls is None:
-            self._tls = ssl.create_default_context()
+            self._tls = ssl.create_default_context(cafile=self._ca_file)
         stream.settimeout(time_left(deadline))  # `ssl` applies this to the handshake as a whole
         return self._tls.wrap_socket(stream, server_hostname=self.url.host.rstrip("."))
 
