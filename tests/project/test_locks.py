@@ -84,4 +84,5 @@ def test_every_library_that_the_service_imports_is_declared():
 
 
 def test_the_client_imports_only_the_standard_library():
-    assert third_party("clients/python/tpu_discovery") == set()
+    """But for the two modules that are there to be imported with their frameworks."""
+    assert third_party("clients/python/tpu_discovery") == {"jax", "tensorflow"}

@@ -142,10 +142,46 @@ def test_a_failure_to_list_nodes_is_not_passed_off_as_waiting(cloud, rig):
     cloud.advance(JOB, "ACTIVE")
     cloud.fail(503, method="ListNodes")
     assert codes(rig.refresh(), "job", "job-0", "absent") == ["unavailable"] * 3
-    assert rig.get("/readyz").status == 503
+    assert rig.get("/readyz").status == rig.get("/tpus").status == 503
 
 
 def test_a_404_names_the_sources_that_are_off(rig):
     detail = rig.refresh().get("/tpus/absent").json["detail"]
     assert "--kubeconfig" in detail
     assert "--project" not in detail
+
+
+def test_a_waiting_request_does_not_resolve_to_another_tpu_of_its_nodes_name(cloud, rig):
+    cloud.create(node_name("taken"))
+    cloud.queue(JOB, node_ids=["taken"])
+    assert codes(rig.refresh(), "job", "taken") == ["not_ready", None]
+
+
+def test_a_group_that_was_made_again_with_more_slices_does_not_resolve_to_part_of_itself(cloud, rig):
+    cloud.queue(JOB, node_count=2)
+    cloud.advance(JOB, "ACTIVE")
+    rig.refresh()
+    cloud.fail(503, **FAIL_REQUESTS)
+    cloud.advance(JOB, "SUSPENDED")
+    cloud.delete(JOB)
+    cloud.queue(JOB, node_count=4)
+    cloud.advance(JOB, "ACTIVE")
+    assert codes(rig.refresh(), "job", "job-3") == ["not_ready", None]
+
+
+def test_requests_that_cannot_be_listed_leave_neither_a_guessed_rank_nor_a_false_404(cloud, rig):
+    cloud.queue(request_name("waiting"))
+    rig.refresh()
+    cloud.fail(503, **FAIL_REQUESTS)
+    cloud.queue(JOB, node_ids=["first", "second"])
+    cloud.advance(JOB, "ACTIVE")
+    rig.now += 1000
+    assert codes(rig.refresh(), "waiting", "job", "second") == ["unavailable", "unavailable", None]
+    address = rig.get("/tpus/second").json["workers"][0]["address"]
+    assert rig.get(f"/whoami?ip={address}").code == "unavailable"
+
+
+def test_a_slice_beside_its_own_group_is_a_repeat(cloud, rig):
+    cloud.queue(JOB, node_count=2)
+    cloud.advance(JOB, "ACTIVE")
+    assert codes(rig.refresh(), "job,job-0") == ["invalid_request"]

@@ -1,10 +1,10 @@
 """The things that one name might stand for: TPUs, and groups of them."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from .listing import ScopeState
-from .precedence import fulfils, node_scope, twins
+from .precedence import node_scope, twins
 from .scope import Kind, Place
 from .selection import Selection
 from .snapshot import Snapshot
@@ -61,6 +61,9 @@ def listed(states: Sequence[ScopeState], name: str, place: Place) -> Iterator[tu
 
 def group(snapshot: Snapshot, name: str, state: ScopeState, members: Sequence[Tpu]) -> Candidate:
     """The group's slices in order, with each placeholder replaced by its node where there is one."""
+    if members[0].status is not Status.GONE and (extra := _undeclared(snapshot, state, members)):
+        reason = f"it has a node, {extra.name}, that its last listing does not ask for"
+        return Candidate(Selection(name, tuple(replace(each, reason=reason) for each in members)), (state,))
     states, slices = [state], []
     for member in members:
         source, tpu = _realised(snapshot, state, member)
@@ -72,9 +75,25 @@ def group(snapshot: Snapshot, name: str, state: ScopeState, members: Sequence[Tp
 def _realised(snapshot: Snapshot, state: ScopeState, member: Tpu) -> tuple[ScopeState, Tpu]:
     if state.scope.kind is Kind.REQUESTS and member.status is not Status.GONE:
         for other, node in twins(snapshot.states, Kind.LIVE, member):
-            if fulfils(node, member) and not snapshot.outranked(other, node):
+            if _fulfils(node, member) and not snapshot.outranked(other, node):
                 return other, node
     return state, member
+
+
+def _fulfils(node: Tpu, placeholder: Tpu) -> bool:
+    """Whether the node is the one that was asked for, and not another of that name."""
+    unmarked = node.group is None and placeholder.due and (node.created or "") >= (placeholder.created or "")
+    return node.group == placeholder.group or unmarked
+
+
+def _undeclared(snapshot: Snapshot, state: ScopeState, members: Sequence[Tpu]) -> Tpu | None:
+    """A node that claims to be of the group, though the request as last listed does not ask for it."""
+    first = members[0]
+    nodes = node_scope(snapshot.states, first) if state.scope.kind is Kind.REQUESTS else None
+    claimants = nodes.listing.members.get(first.group or "", ()) if nodes and nodes.listing else ()
+    declared = {member.name for member in members}
+    living = (node for node in claimants if node.zone == first.zone and node.status is not Status.GONE)
+    return next((node for node in living if node.name not in declared), None)
 
 
 def _awaited(snapshot: Snapshot, tpu: Tpu) -> list[ScopeState]:

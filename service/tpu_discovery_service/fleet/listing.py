@@ -41,6 +41,15 @@ class Listing:
         return digest(*self.by_name, *self.groups)
 
     @cached_property
+    def members(self) -> Mapping[str, list[Tpu]]:
+        """For each name, the TPUs that say they are of such a group."""
+        members: dict[str, list[Tpu]] = {}
+        for tpu in self:
+            if tpu.group:
+                members.setdefault(tpu.group, []).append(tpu)
+        return members
+
+    @cached_property
     def groups(self) -> Mapping[str, list[list[Tpu]]]:
         """For each name, the groups that have it, each as its slices in order."""
         slices: dict[tuple[str, str | None, str | None], list[Tpu]] = {}

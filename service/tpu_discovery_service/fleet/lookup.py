@@ -1,5 +1,6 @@
 """From a name to what it stands for, in any state."""
 
+from collections import Counter
 from collections.abc import Sequence
 
 from . import refusals
@@ -9,6 +10,7 @@ from .listing import ScopeState
 from .scope import Kind, Place
 from .selection import Selection
 from .snapshot import Snapshot
+from .tpu import Status
 
 _MOST_FINAL_FIRST = tuple(Code)
 
@@ -31,6 +33,8 @@ def join(findings: Sequence[Finding[Selection]]) -> Finding[Selection]:
     found = [each.outcome for each in findings if isinstance(each.outcome, Selection)]
     refused = [each.outcome for each in findings if isinstance(each.outcome, Refusal)]
     whole = Selection(",".join(part.name for part in found), tuple(t for part in found for t in part.slices))
+    counts = Counter((Place.of(tpu), tpu.name) for tpu in whole.slices)
+    refused += [refusals.repeated(name) for (_, name), count in counts.items() if count > 1]
     return Finding(
         most_final(refused) or whole,
         tuple(each.content for each in findings),
@@ -78,10 +82,20 @@ def _may_record(entry: Candidate, gone: Candidate) -> bool:
 def _absence(snapshot: Snapshot, now: float, name: str, place: Place, states: list[ScopeState]) -> Refusal:
     """Say no if every scope that could hold the name is fresh, and otherwise that it is not known."""
     fresh, blocking, excused = snapshot.witnesses(states, now)
-    if blocking:
+    requests = [state for state in excused if state.scope.kind is Kind.REQUESTS]
+    if blocking := blocking or (requests if _known_as_request(name, place, states) else []):
         return refusals.unreadable(name, blocking)
     for state, tpu in listed(states, name, place):
         other = snapshot.outranked(state, tpu) if state.scope.kind is Kind.RECORD else None
         if other and other.scope.kind is Kind.LIVE and snapshot.fresh(other, now):
             return refusals.only_on_record(name, state, other)
     return refusals.not_found(name, place, fresh, excused, {state.scope.kind for state in snapshot.states})
+
+
+def _known_as_request(name: str, place: Place, states: list[ScopeState]) -> bool:
+    """Whether the name was last seen waiting in the queue, or is what a listed node calls its group."""
+    waiting = (tpu for state, tpu in listed(states, name, place) if state.scope.kind is Kind.REQUESTS)
+    nodes = (state.listing for state in states if state.listing and state.scope.kind is Kind.LIVE)
+    return any(tpu.status is Status.NOT_READY and not tpu.due for tpu in waiting) or any(
+        place.holds(node) for listing in nodes for node in listing.members.get(name, ())
+    )

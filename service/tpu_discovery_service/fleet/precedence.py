@@ -40,11 +40,6 @@ def node_scope(states: Sequence[ScopeState], tpu: Tpu) -> ScopeState | None:
     return None
 
 
-def fulfils(node: Tpu, placeholder: Tpu) -> bool:
-    """Whether the node is the one that was asked for, and not another of that name."""
-    return node.group == placeholder.group or (node.group is None and placeholder.status is not Status.GONE)
-
-
 def _above_record(states: Sequence[ScopeState], state: ScopeState, tpu: Tpu) -> ScopeState | None:
     """The API speaks for all of its project and zone, even where it lacks the TPU or has expired.
 

@@ -80,6 +80,11 @@ def ambiguous(name: str, tpus: Sequence[Tpu]) -> Refusal:
     )
 
 
+def repeated(name: str) -> Refusal:
+    detail = f"{name!r} is in the list twice, once through its group. Name each TPU once."
+    return Refusal(Code.INVALID_REQUEST, detail, name)
+
+
 def shared_address(address: str, workers: Sequence[tuple[Tpu, int]]) -> Refusal:
     named = _some((f"worker {index} of {tpu.name!r}" for tpu, index in workers), ", ")
     detail = f"{address} matches {named}. {_NARROW} Or give the TPU's name and the rank."

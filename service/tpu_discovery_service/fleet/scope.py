@@ -5,7 +5,7 @@ from enum import Enum, auto
 from typing import Self
 
 from .node_pool import NodePool
-from .tpu import Tpu
+from .tpu import Status, Tpu
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,10 +22,11 @@ class Place:
         return cls(source=tpu.source, project=tpu.project, zone=tpu.zone, namespace=tpu.namespace)
 
     def holds(self, tpu: Tpu) -> bool:
+        unscheduled = tpu.namespace is not None and tpu.zone is None and tpu.status is Status.NOT_READY
         return (
             self.source in (None, tpu.source)
             and self.project in (None, tpu.project)
-            and self.zone in (None, tpu.zone)
+            and (self.zone in (None, tpu.zone) or unscheduled)
             and self.namespace in (None, tpu.namespace)
         )
 

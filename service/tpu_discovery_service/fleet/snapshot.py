@@ -82,7 +82,11 @@ class Snapshot:
     def tpus(self, now: float) -> Iterator[Tpu]:
         """Each TPU of the usable listings, once."""
         for state in self.states:
-            yield from (tpu for tpu in self.usable(state, now) or () if not self.outranked(state, tpu))
+            for tpu in self.usable(state, now) or ():
+                # A node that should exist is not known to be missing unless the nodes can be listed.
+                nodes = precedence.node_scope(self.states, tpu) if tpu.due else None
+                if not self.outranked(state, tpu) and (nodes is None or self.usable(nodes, now)):
+                    yield tpu
 
 
 def excuse(

@@ -42,7 +42,7 @@ def whoami(snapshot: Snapshot, now: float, addresses: Collection[str], place: Pl
     if not snapshot.fresh(state, now):
         return Finding(refusals.unreadable(shown, [state]), rests_on=[state])
     whole = _group_of(snapshot, now, tpu)
-    if whole is None and tpu.multislice:
+    if whole is None and _has_fellows(snapshot, tpu):
         return Finding(refusals.group_unknown(tpu), rests_on=[state])
     return _identify(whole or Candidate(Selection(tpu.name, (tpu,)), (state,)), tpu, index)
 
@@ -55,6 +55,15 @@ def _group_of(snapshot: Snapshot, now: float, tpu: Tpu) -> Candidate | None:
         for members in state.listing.groups.get(tpu.group, ())
     )
     return next((each for each in groups if any(one is tpu for one in each.selection.slices)), None)
+
+
+def _has_fellows(snapshot: Snapshot, tpu: Tpu) -> bool:
+    """Whether any listing, however old, says that the TPU's group has other slices."""
+    listings = (state.listing for state in snapshot.states if state.listing)
+    members = (each for listing in listings for each in listing.members.get(tpu.group or "", ()))
+    return tpu.multislice or any(
+        each.name != tpu.name and Place.of(each) == Place.of(tpu) for each in members
+    )
 
 
 def _identify(whole: Candidate, tpu: Tpu, worker: int) -> Finding[Identity]:
