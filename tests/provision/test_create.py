@@ -88,6 +88,13 @@ def test_a_refusal_is_worded_for_the_operator(rig, failure, code, words):
     assert errors.endswith("Nothing was created.\n")
 
 
+def test_a_tpu_that_is_queued_in_a_later_zone_is_not_created_as_well(rig):
+    rig.cloud.queue(path(B).replace("nodes/trainer", "queuedResources/line"), node_ids=["trainer"])
+    status, _, errors = rig.run(*CREATE, *BOTH)
+    assert (status, rig.count("CreateNode")) == (2, 0)
+    assert "queued resource line" in errors
+
+
 def test_a_second_run_finds_the_tpu_in_a_later_zone(rig):
     rig.cloud.create(path(B), state="CREATING")
     status, _, errors = rig.run(*CREATE, *BOTH)

@@ -1,5 +1,6 @@
-"""The four calls to the Cloud TPU API. Each is made once, and raises only Failure."""
+"""The calls to the Cloud TPU API. Each is made once, and raises only Failure."""
 
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -8,9 +9,11 @@ from google.api_core import exceptions as api
 from google.cloud import tpu_v2
 
 from ..fleet.node import Node
+from ..fleet.tpu import Status
 from ..sources import SourceError
+from ..sources.queued_resources import request_of
 from ..sources.tpu_api import TpuApi
-from ..sources.tpu_messages import node_of, zone_and_id
+from ..sources.tpu_messages import node_of, pages, zone_and_id
 from .failures import Failure
 from .patience import Patience
 from .place import Place
@@ -41,6 +44,23 @@ class Calls:
             if failure.missing:
                 return None
             raise
+
+    def request_for(self, place: Place) -> str | None:
+        """The queued resource that is still to make this node, if there is one."""
+        with self._calling(place, "tpu.nodes.list") as (client, options):
+            listed = pages(client.list_queued_resources, place.parent, time.monotonic() + options["timeout"])
+            requests = (
+                request_of(each, place.project, place.zone)
+                for page in listed
+                for each in page.queued_resources
+            )
+            waiting = (
+                tpu
+                for request in requests
+                for tpu in request.placeholders("")
+                if tpu.status is not Status.GONE
+            )
+            return next((tpu.group for tpu in waiting if tpu.name == place.name), None)
 
     def create(self, place: Place, node: tpu_v2.Node) -> Any:
         """Return the operation."""

@@ -61,6 +61,11 @@ class Creation:
                 f"{place} already exists, and is {twin.state}. Use it, choose another name, "
                 f"or run `{place.delete_command}`."
             )
+        if request := self._patience.persist(partial(self._calls.request_for, place), TRIES_AT_FIRST):
+            raise InvalidRequest(
+                f"{place} is already asked for by the queued resource {request}. "
+                "Wait for it, choose another name, or delete that request."
+            )
 
     def _attempt(self, place: Place, node: tpu_v2.Node) -> Failure | None:
         """Return None if there is a node, or a failure that is known to have left none. Else raise."""

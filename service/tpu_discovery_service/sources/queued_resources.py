@@ -37,34 +37,39 @@ class QueuedResourceSource:
         with self._api.calling(self._project, "tpu.nodes.list", timeout) as client:
             for page in pages(client.list_queued_resources, self._parent, deadline):
                 locations += page.unreachable
-                requests.update((each.name, self._convert(each)) for each in page.queued_resources)
+                requests.update(
+                    (each.name, request_of(each, self._project, self.scope.zone))
+                    for each in page.queued_resources
+                )
         tpus = tuple(tpu for request in requests.values() for tpu in request.placeholders(SOURCE))
         return Reading(tpus, unreachable_zones(locations, self.scope.zone))
 
-    def _convert(self, resource: Any) -> Request:
-        zone, name = zone_and_id(resource.name, "queuedResources", self.scope.zone)
-        state, error = enum_name(resource.state, "state"), resource.state.failed_data.error
-        nodes = [
-            replace(node, state=state, created=timestamp(resource.create_time))
-            for spec in resource.tpu.node_spec
-            for node in self._nodes(spec, name, zone, spot=resource.HasField("spot"))
-        ]
-        return Request(
-            name=name,
-            state=state,
-            initiator=enum_name(resource.state, "state_initiator"),
-            error_code=error.code,
-            error_message=" ".join(error.message.split())[:500],
-            nodes=list({node.name: node for node in nodes}.values()),
-        )
 
-    def _nodes(self, spec: Any, request: str, zone: str, *, spot: bool) -> Iterator[Node]:
-        slices = spec.multislice_params
-        if slices.node_count > _MOST_NODES:
+def request_of(resource: Any, project: str, asked_zone: str | None) -> Request:
+    zone, name = zone_and_id(resource.name, "queuedResources", asked_zone)
+    state, error = enum_name(resource.state, "state"), resource.state.failed_data.error
+    nodes = [
+        replace(node, state=state, created=timestamp(resource.create_time))
+        for spec in resource.tpu.node_spec
+        for node in _nodes(spec, name, project, zone, spot=resource.HasField("spot"))
+    ]
+    return Request(
+        name=name,
+        state=state,
+        initiator=enum_name(resource.state, "state_initiator"),
+        error_code=error.code,
+        error_message=" ".join(error.message.split())[:500],
+        nodes=list({node.name: node for node in nodes}.values()),
+    )
+
+
+def _nodes(spec: Any, request: str, project: str, zone: str, *, spot: bool) -> Iterator[Node]:
+    slices = spec.multislice_params
+    if slices.node_count > _MOST_NODES:
+        raise SourceError(MALFORMED)
+    numbered = [f"{slices.node_id_prefix or request}-{index}" for index in range(slices.node_count)]
+    for name in numbered or [spec.node_id or request]:
+        if not is_name(name):
             raise SourceError(MALFORMED)
-        numbered = [f"{slices.node_id_prefix or request}-{index}" for index in range(slices.node_count)]
-        for name in numbered or [spec.node_id or request]:
-            if not is_name(name):
-                raise SourceError(MALFORMED)
-            node = node_of(spec.node, self._project, zone, name)
-            yield replace(node, spot=spot or node.spot, endpoints=(), health=None, health_description=None)
+        node = node_of(spec.node, project, zone, name)
+        yield replace(node, spot=spot or node.spot, endpoints=(), health=None, health_description=None)
