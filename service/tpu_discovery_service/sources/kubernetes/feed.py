@@ -119,22 +119,24 @@ class Feed(Generic[Record]):
                 self._by_uid, self._records = by_uid, None
         self._version, self.confirmed = version, as_of
         # After a failure only a watch shows that all is well again, where there is anything to watch.
-        if version is None:
+        if version is None and self.failure:
             self._recover()
         self.tried.set()
         if news:
             self._tell()
 
     def _watch(self, version: str) -> None:
-        # After a failure there may be changes to catch up on. A short watch ends when none is left.
-        seconds = 1 if self.failure else self._pace.watch
+        # After a failure or a slow listing, the end of a short watch shows that it has caught up.
+        behind = self.failure or time.monotonic() - self.confirmed > self._pace.watch / 2
+        seconds = 1 if behind else self._pace.watch
         for change in self._cluster.changes(self._resource, self._namespace, version, seconds):
             news = change.type != "BOOKMARK" and self._apply(change)
             self._version, self.confirmed = change.version, time.monotonic()
             if news:
                 self._tell()
         self.confirmed = time.monotonic()
-        self._recover()
+        if behind:
+            self._recover()
 
     def _apply(self, change: Change) -> bool:
         record = None if change.type == "DELETED" else self._resource.reduce(change.object)
@@ -158,9 +160,8 @@ class Feed(Generic[Record]):
             self._tell()
 
     def _recover(self) -> None:
-        if self.failure:
-            self.failure = None
-            self._tell()
+        self.failure = None
+        self._tell()
 
     def _tell(self) -> None:
         for changed in self._listeners:
