@@ -169,9 +169,13 @@ def test_a_tpu_that_is_preempted_at_once_gives_no_address(rig):
         rig.cloud.heal()
         rig.cloud.preempt(path(A))
 
-    rig.cloud.garble("html")
+    class WithItsAnswerLost(Creation):
+        def _attempt(self, *arguments):
+            rig.cloud.garble("html")
+            return super()._attempt(*arguments)
+
     rig.cloud.set_operation_time(0)
-    with rig.work(Creation, on_warning=preempt) as creation, pytest.raises(Gone, match="PREEMPTED"):
+    with rig.work(WithItsAnswerLost, on_warning=preempt) as creation, pytest.raises(Gone, match="PREEMPTED"):
         creation.run(rig.places(A, B), NODE)
     assert rig.zones() == [A]
 
