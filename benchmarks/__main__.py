@@ -11,7 +11,18 @@ from pathlib import Path
 from . import chart, peers
 from .processes import LOAD_CORE, NO_GOOGLE
 
-NAMES = ("throughput", "churn", "waiters", "latency", "upstream", "scale", "client", "launch", "size")
+NAMES = (
+    "throughput",
+    "churn",
+    "waiters",
+    "latency",
+    "upstream",
+    "scale",
+    "client",
+    "launch",
+    "kubernetes",
+    "size",
+)
 
 
 def main() -> None:

@@ -184,6 +184,28 @@ def test_a_job_set_is_a_group_of_its_declared_slices(here):
     assert "192.0.2." not in str(here.described("big", status="gone", state="Failed"))
 
 
+def test_a_job_set_in_mid_restart_is_not_ready(here):
+    whole = here.apply(kube.job_set("mixed", part=(2, kube.job_spec(1))))
+    jobs = [here.running_job(f"mixed-part-{index}", 100 + index, owner=whole)[0] for index in range(2)]
+    assert here.hosts("mixed") == [100, 101]
+    here.patch(jobs[0], {"metadata": {"labels": {"jobset.sigs.k8s.io/restart-attempt": "1"}}})
+    here.described("mixed", status="not_ready", state="Restarting")
+
+
+def test_a_job_set_that_is_still_scheduling_is_found_in_any_zone(here):
+    here.apply(kube.job_set("early", part=(2, kube.job_spec(1))))
+    here.described("early", status="not_ready")
+    assert here.get("/tpus/early/master", "zone=us-east5-b").code == "not_ready"
+
+
+def test_a_pod_that_is_about_to_be_disrupted_holds_back_its_slice(here):
+    _, pods = here.running_job("doomed", 2, 3)
+    assert here.hosts("doomed") == [2, 3]
+    disruption = {"status": {"conditions": [{"type": "DisruptionTarget", "status": "True"}]}}
+    here.api.call("PATCH", f"{pods[1]}/status", disruption)
+    here.described("doomed", status="not_ready", reason="worker 1 is terminating")
+
+
 def leader_group_pod(index, size, *, leader_has_tpu, subgroups=None):
     labels = {f"{LWS}name": "serve", f"{LWS}group-index": "0", f"{LWS}worker-index": str(index)}
     annotations = {f"{LWS}size": str(size)}

@@ -45,13 +45,17 @@ def _machine(found: Slice, nodes: Mapping[str, Machine]) -> Machine:
 
 def _of_jobs(contents: Contents, homes: _Homes) -> Iterator[Slice]:
     unclaimed = {(job.workload.namespace, job.workload.name): job for job in contents.jobs}
+    attempts: dict[str, int] = {}
+    for each in contents.jobs:
+        if each.job_set:
+            attempts[each.job_set.uid] = max(attempts.get(each.job_set.uid, 0), _attempt(each))
     for job_set in contents.job_sets:
         for declared in _declared(job_set):
             job = unclaimed.get((job_set.workload.namespace, declared.name))
             if job and job.job_set:
                 del unclaimed[job.workload.namespace, declared.name]
             ours = job and job.job_set and job.job_set.uid == job_set.workload.uid
-            yield _filled(declared, job, homes) if job and ours else declared
+            yield _filled(declared, job, homes, attempts[job_set.workload.uid]) if job and ours else declared
     for job in unclaimed.values():
         # A Job whose JobSet is not known has a group but no position, so nobody is given a rank from it.
         group = job.job_set.name if job.job_set else None
@@ -69,12 +73,18 @@ def _declared(job_set: JobSet) -> list[Slice]:
     ]
 
 
-def _filled(declared: Slice, job: Job, homes: _Homes) -> Slice:
+def _attempt(job: Job) -> int:
+    """A JobSet restarts by replacing all of its Jobs, one after another."""
+    text = dict(job.workload.labels).get("jobset.sigs.k8s.io/restart-attempt", "")
+    return int(text) if text.isdecimal() else 0
+
+
+def _filled(declared: Slice, job: Job, homes: _Homes, latest_attempt: int) -> Slice:
     whole, own = declared.workload, job.workload
     if own.ended == "Complete" and not whole.ended:
         whole = replace(whole, ended=own.ended, reason=own.reason)
     # The JobSet may yet replace a Job that has failed or is being deleted.
-    restarting = own.ended in ("Failed", "Deleting")
+    restarting = own.ended in ("Failed", "Deleting") or _attempt(job) < latest_attempt
     return replace(declared, workload=whole, shape=job.shape, pods=_pods(job, homes), restarting=restarting)
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from msgspec import Raw, field, json
 
 from .nodes import Machine
-from .wire import Container, Labels, Message, Metadata, PodSpec, Resource
+from .wire import Condition, Container, Labels, Message, Metadata, PodSpec, Resource, first_true
 
 _LWS = "leaderworkerset.sigs.k8s.io/"
 _PER_POD = (_LWS, "statefulset.kubernetes.io/", "apps.kubernetes.io/", "controller-revision-hash")
@@ -63,6 +63,7 @@ class Pod:
 class _Status(Message, frozen=True):
     phase: str = "Pending"
     address: str = field(name="podIP", default="")
+    conditions: tuple[Condition, ...] = ()
 
 
 class _Pod(Message, frozen=True):
@@ -86,7 +87,9 @@ def _reduce(raw: Raw) -> Pod | None:
         created=metadata.creation_timestamp,
         seat=seat,
         phase=pod.status.phase,
-        terminating=metadata.deletion_timestamp is not None,
+        terminating=bool(
+            metadata.deletion_timestamp or first_true(pod.status.conditions, "DisruptionTarget")
+        ),
         address=pod.status.address or None,
         node=pod.spec.node_name,
         wants=Machine.of(pod.spec.node_selector),
