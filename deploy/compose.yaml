@@ -1,4 +1,4 @@
-# The demo in a container: docker compose -f deploy/compose.yaml up --build
+# The demo, and a Prometheus that watches it: docker compose -f deploy/compose.yaml up --build
 name: tpu-discovery
 
 services:
@@ -11,3 +11,21 @@ services:
     read_only: true
     cap_drop: [ALL]
     security_opt: ["no-new-privileges:true"]
+
+  prometheus:
+    image: prom/prometheus:v2.42.0
+    command:
+      - --config.file=/etc/prometheus/prometheus.yml
+      - --storage.tsdb.path=/prometheus
+    depends_on: [demo]
+    volumes:
+      - ./prometheus:/etc/prometheus:ro
+      - samples:/prometheus
+    ports:
+      - "127.0.0.1:9090:9090"
+    read_only: true
+    cap_drop: [ALL]
+    security_opt: ["no-new-privileges:true"]
+
+volumes:
+  samples:

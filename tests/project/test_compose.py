@@ -1,15 +1,19 @@
 import os
 from pathlib import Path
 
+import pytest
 import yaml
 
 from tests.running import COMMAND, Service, eventually
 
-DEMO = yaml.safe_load((Path(__file__).parents[2] / "deploy/compose.yaml").read_text())["services"]["demo"]
+DEPLOY = Path(__file__).parents[2] / "deploy"
+SERVICES = yaml.safe_load((DEPLOY / "compose.yaml").read_text())["services"]
+DEMO = SERVICES["demo"]
 
 
-def test_the_demo_is_published_on_loopback_only():
-    assert {port.split(":")[0] for port in DEMO["ports"]} == {"127.0.0.1"}
+@pytest.mark.parametrize("name", SERVICES)
+def test_a_service_is_published_on_loopback_only(name):
+    assert {port.split(":")[0] for port in SERVICES[name]["ports"]} == {"127.0.0.1"}
 
 
 def test_its_arguments_serve_the_demo():
@@ -17,3 +21,17 @@ def test_its_arguments_serve_the_demo():
     with Service(command=(COMMAND, *DEMO["command"]), bind=None, env=env) as service:
         eventually(lambda: service.get("/readyz").status == 200)
         assert service.get("/tpus/demo-v4-32/master").text.startswith("grpc://")
+
+
+def test_prometheus_is_given_its_files_and_scrapes_the_demo():
+    prometheus = SERVICES["prometheus"]
+    flags = dict(flag.split("=") for flag in prometheus["command"])
+    mounts = {inside: outside for outside, inside, *_ in (each.split(":") for each in prometheus["volumes"])}
+    inside, _, name = flags["--config.file"].rpartition("/")
+    folder = DEPLOY / mounts[inside]
+    config = yaml.safe_load((folder / name).read_text())
+
+    assert flags["--storage.tsdb.path"] in mounts  # all else is read-only
+    assert [(folder / rules).is_file() for rules in config["rule_files"]] == [True]
+    (job,) = config["scrape_configs"]
+    assert job["static_configs"] == [{"targets": [f"demo:{DEMO['ports'][0].rpartition(':')[2]}"]}]

@@ -1,0 +1,425 @@
+# promtool test rules deploy/prometheus/alerts_test.yml
+# Samples are a minute apart, from minute 0.
+rule_files:
+  - alerts.yml
+
+evaluation_interval: 1m
+
+tests:
+  - name: one replica is lost, then the other
+    interval: 1m
+    input_series:
+      - series: 'up{job="tpu-discovery", instance="a"}'
+        values: 1 0x20
+      - series: 'up{job="tpu-discovery", instance="b"}'
+        values: 1x9 0x4 1x5
+    alert_rule_test:
+      - eval_time: 9m
+        alertname: TpuDiscoveryDown
+        exp_alerts: []
+      - eval_time: 11m
+        alertname: TpuDiscoveryDown
+        exp_alerts: []
+      - eval_time: 12m
+        alertname: TpuDiscoveryDown
+        exp_alerts:
+          - exp_labels: {severity: critical, job: tpu-discovery}
+            exp_annotations:
+              summary: No replica of tpu-discovery can be scraped.
+              runbook: docs/monitoring.md#tpudiscoverydown
+      - eval_time: 15m
+        alertname: TpuDiscoveryDown
+        exp_alerts: []
+
+  - name: the targets vanish, while another job is up
+    interval: 1m
+    input_series:
+      - series: 'up{job="tpu-discovery", instance="a"}'
+        values: 1x4 stale
+      - series: 'up{job="node", instance="a"}'
+        values: 1x10
+    alert_rule_test:
+      - eval_time: 4m
+        alertname: TpuDiscoveryDown
+        exp_alerts: []
+      - eval_time: 7m
+        alertname: TpuDiscoveryDown
+        exp_alerts:
+          - exp_labels: {severity: critical}
+            exp_annotations:
+              summary: No replica of tpu-discovery can be scraped.
+              runbook: docs/monitoring.md#tpudiscoverydown
+
+  - name: one of two deployments is down
+    interval: 1m
+    input_series:
+      - series: 'up{job="tpu-discovery", instance="a"}'
+        values: 1x5
+      - series: 'up{job="staging-tpu-discovery", instance="a"}'
+        values: 0x5
+    alert_rule_test:
+      - eval_time: 2m
+        alertname: TpuDiscoveryDown
+        exp_alerts:
+          - exp_labels: {severity: critical, job: staging-tpu-discovery}
+            exp_annotations:
+              summary: No replica of tpu-discovery can be scraped.
+              runbook: docs/monitoring.md#tpudiscoverydown
+
+  - name: an outage turns a listing stale, then expires it, with one alert for both replicas
+    interval: 1m
+    input_series:
+      - series: 'tpu_discovery_listing_fresh{job="tpu-discovery", instance="a", scope="projects/p/locations/-"}'
+        values: 1x4 0x9 1x5
+      - series: 'tpu_discovery_listing_usable{job="tpu-discovery", instance="a", scope="projects/p/locations/-"}'
+        values: 1x9 0x4 1x5
+      - series: 'tpu_discovery_upstream_errors_total{job="tpu-discovery", instance="a", scope="projects/p/locations/-", code="upstream_denied"}'
+        values: 0x20
+      - series: 'tpu_discovery_listing_fresh{job="tpu-discovery", instance="b", scope="projects/p/locations/-"}'
+        values: 1x4 0x9 1x5
+      - series: 'tpu_discovery_listing_usable{job="tpu-discovery", instance="b", scope="projects/p/locations/-"}'
+        values: 1x9 0x4 1x5
+      - series: 'tpu_discovery_upstream_errors_total{job="tpu-discovery", instance="b", scope="projects/p/locations/-", code="upstream_denied"}'
+        values: 0x20
+      - series: 'tpu_discovery_upstream_errors_total{job="tpu-discovery", instance="a", scope="projects/p/locations/-", code="unavailable"}'
+        values: 0x4 2+2x15
+    alert_rule_test:
+      - eval_time: 6m
+        alertname: TpuDiscoveryListingStale
+        exp_alerts: []
+      - eval_time: 7m
+        alertname: TpuDiscoveryListingStale
+        exp_alerts:
+          - exp_labels: {severity: warning, job: tpu-discovery, scope: "projects/p/locations/-"}
+            exp_annotations:
+              summary: projects/p/locations/- is served from an old listing on 2 replica(s).
+              runbook: docs/monitoring.md#tpudiscoverylistingstale
+      - eval_time: 9m
+        alertname: TpuDiscoveryListingExpired
+        exp_alerts: []
+      - eval_time: 12m
+        alertname: TpuDiscoveryListingStale
+        exp_alerts: []
+      - eval_time: 12m
+        alertname: TpuDiscoveryListingExpired
+        exp_alerts:
+          - exp_labels: {severity: critical, job: tpu-discovery, scope: "projects/p/locations/-"}
+            exp_annotations:
+              summary: projects/p/locations/- has no listing to serve on 2 replica(s).
+              runbook: docs/monitoring.md#tpudiscoverylistingexpired
+      - eval_time: 12m
+        alertname: TpuDiscoveryListingDenied
+        exp_alerts: []
+      - eval_time: 15m
+        alertname: TpuDiscoveryListingExpired
+        exp_alerts: []
+
+  - name: one replica is cut off from the start
+    interval: 1m
+    input_series:
+      - series: 'tpu_discovery_listing_fresh{job="tpu-discovery", instance="a", scope="projects/p/locations/-"}'
+        values: 0x5
+      - series: 'tpu_discovery_listing_usable{job="tpu-discovery", instance="a", scope="projects/p/locations/-"}'
+        values: 0x5
+      - series: 'tpu_discovery_upstream_errors_total{job="tpu-discovery", instance="a", scope="projects/p/locations/-", code="upstream_denied"}'
+        values: 0x5
+      - series: 'tpu_discovery_listing_fresh{job="tpu-discovery", instance="b", scope="projects/p/locations/-"}'
+        values: 1x5
+      - series: 'tpu_discovery_listing_usable{job="tpu-discovery", instance="b", scope="projects/p/locations/-"}'
+        values: 1x5
+      - series: 'tpu_discovery_upstream_errors_total{job="tpu-discovery", instance="b", scope="projects/p/locations/-", code="upstream_denied"}'
+        values: 0x5
+    alert_rule_test:
+      - eval_time: 1m
+        alertname: TpuDiscoveryListingExpired
+        exp_alerts: []
+      - eval_time: 2m
+        alertname: TpuDiscoveryListingExpired
+        exp_alerts:
+          - exp_labels: {severity: critical, job: tpu-discovery, scope: "projects/p/locations/-"}
+            exp_annotations:
+              summary: projects/p/locations/- has no listing to serve on 1 replica(s).
+              runbook: docs/monitoring.md#tpudiscoverylistingexpired
+
+  - name: a permission is withdrawn, which gives one alert and not three
+    interval: 1m
+    input_series:
+      - series: 'tpu_discovery_listing_fresh{job="tpu-discovery", instance="a", scope="projects/p/locations/-"}'
+        values: 1x4 0x9 1x5
+      - series: 'tpu_discovery_listing_usable{job="tpu-discovery", instance="a", scope="projects/p/locations/-"}'
+        values: 1x9 0x4 1x5
+      - series: 'tpu_discovery_upstream_errors_total{job="tpu-discovery", instance="a", scope="projects/p/locations/-", code="upstream_denied"}'
+        values: 0x4 2+2x9 20x5
+    alert_rule_test:
+      - eval_time: 6m
+        alertname: TpuDiscoveryListingDenied
+        exp_alerts: []
+      - eval_time: 7m
+        alertname: TpuDiscoveryListingDenied
+        exp_alerts:
+          - exp_labels: {severity: critical, job: tpu-discovery, scope: "projects/p/locations/-"}
+            exp_annotations:
+              summary: The service is not allowed to list projects/p/locations/-.
+              runbook: docs/monitoring.md#tpudiscoverylistingdenied
+      - eval_time: 8m
+        alertname: TpuDiscoveryListingStale
+        exp_alerts: []
+      - eval_time: 13m
+        alertname: TpuDiscoveryListingExpired
+        exp_alerts: []
+      - eval_time: 15m
+        alertname: TpuDiscoveryListingDenied
+        exp_alerts: []
+
+  - name: a single denial passes
+    interval: 1m
+    input_series:
+      - series: 'tpu_discovery_listing_fresh{job="tpu-discovery", instance="a", scope="projects/p/locations/-"}'
+        values: 1x4 0 1x5
+      - series: 'tpu_discovery_listing_usable{job="tpu-discovery", instance="a", scope="projects/p/locations/-"}'
+        values: 1x11
+      - series: 'tpu_discovery_upstream_errors_total{job="tpu-discovery", instance="a", scope="projects/p/locations/-", code="upstream_denied"}'
+        values: 0x4 1x6
+    alert_rule_test:
+      - eval_time: 8m
+        alertname: TpuDiscoveryListingDenied
+        exp_alerts: []
+      - eval_time: 8m
+        alertname: TpuDiscoveryListingStale
+        exp_alerts: []
+
+  - name: denied queued resources page no one
+    interval: 1m
+    input_series:
+      - series: 'tpu_discovery_listing_fresh{job="tpu-discovery", instance="a", scope="projects/p/locations/-"}'
+        values: 1x20
+      - series: 'tpu_discovery_listing_usable{job="tpu-discovery", instance="a", scope="projects/p/locations/-"}'
+        values: 1x20
+      - series: 'tpu_discovery_upstream_errors_total{job="tpu-discovery", instance="a", scope="projects/p/locations/-", code="upstream_denied"}'
+        values: 0x20
+      - series: 'tpu_discovery_listing_fresh{job="tpu-discovery", instance="a", scope="queued-resources:projects/p/locations/-"}'
+        values: 0x20
+      - series: 'tpu_discovery_listing_usable{job="tpu-discovery", instance="a", scope="queued-resources:projects/p/locations/-"}'
+        values: 0x20
+      - series: 'tpu_discovery_upstream_errors_total{job="tpu-discovery", instance="a", scope="queued-resources:projects/p/locations/-", code="upstream_denied"}'
+        values: 0+2x20
+    alert_rule_test:
+      - eval_time: 15m
+        alertname: TpuDiscoveryListingDenied
+        exp_alerts: []
+      - eval_time: 15m
+        alertname: TpuDiscoveryListingExpired
+        exp_alerts: []
+      - eval_time: 14m
+        alertname: TpuDiscoveryAuxiliaryListingFailing
+        exp_alerts: []
+      - eval_time: 15m
+        alertname: TpuDiscoveryAuxiliaryListingFailing
+        exp_alerts:
+          - exp_labels: {severity: warning, job: tpu-discovery, scope: "queued-resources:projects/p/locations/-"}
+            exp_annotations:
+              summary: queued-resources:projects/p/locations/- cannot be listed. TPUs still resolve by their own names.
+              runbook: docs/monitoring.md#tpudiscoveryauxiliarylistingfailing
+
+  - name: nor does an outage of node pools
+    interval: 1m
+    input_series:
+      - series: 'tpu_discovery_listing_fresh{job="tpu-discovery", instance="a", scope="projects/p/locations/us-central2/clusters/c"}'
+        values: 0x20
+      - series: 'tpu_discovery_listing_usable{job="tpu-discovery", instance="a", scope="projects/p/locations/us-central2/clusters/c"}'
+        values: 1x4 0x15
+      - series: 'tpu_discovery_upstream_errors_total{job="tpu-discovery", instance="a", scope="projects/p/locations/us-central2/clusters/c", code="upstream_denied"}'
+        values: 0x20
+    alert_rule_test:
+      - eval_time: 4m
+        alertname: TpuDiscoveryListingStale
+        exp_alerts: []
+      - eval_time: 15m
+        alertname: TpuDiscoveryListingExpired
+        exp_alerts: []
+      - eval_time: 15m
+        alertname: TpuDiscoveryAuxiliaryListingFailing
+        exp_alerts:
+          - exp_labels: {severity: warning, job: tpu-discovery, scope: "projects/p/locations/us-central2/clusters/c"}
+            exp_annotations:
+              summary: projects/p/locations/us-central2/clusters/c cannot be listed. TPUs still resolve by their own names.
+              runbook: docs/monitoring.md#tpudiscoveryauxiliarylistingfailing
+
+  - name: a tenth of requests fail, and probes do not dilute that
+    interval: 1m
+    input_series:
+      - series: 'tpu_discovery_requests_total{job="tpu-discovery", instance="a", route="/tpus/{name}/master", status="200"}'
+        values: 0+90x20
+      - series: 'tpu_discovery_requests_total{job="tpu-discovery", instance="a", route="/tpus/{name}/master", status="503"}'
+        values: 0+10x20
+      - series: 'tpu_discovery_requests_total{job="tpu-discovery", instance="a", route="/healthz", status="200"}'
+        values: 0+1000x20
+    alert_rule_test:
+      - eval_time: 4m
+        alertname: TpuDiscoveryErrors
+        exp_alerts: []
+      - eval_time: 10m
+        alertname: TpuDiscoveryErrors
+        exp_alerts:
+          - exp_labels: {severity: warning, job: tpu-discovery}
+            exp_annotations:
+              summary: 10% of requests get a 5xx.
+              runbook: docs/monitoring.md#tpudiscoveryerrors
+
+  - name: a few 5xx, many 404s and failing probes
+    interval: 1m
+    input_series:
+      - series: 'tpu_discovery_requests_total{job="tpu-discovery", instance="a", route="/tpus/{name}/master", status="200"}'
+        values: 0+90x20
+      - series: 'tpu_discovery_requests_total{job="tpu-discovery", instance="a", route="/tpus/{name}/master", status="404"}'
+        values: 0+100x20
+      - series: 'tpu_discovery_requests_total{job="tpu-discovery", instance="a", route="/tpus/{name}/master", status="503"}'
+        values: 0+5x20
+      - series: 'tpu_discovery_requests_total{job="tpu-discovery", instance="a", route="/readyz", status="503"}'
+        values: 0+100x20
+    alert_rule_test:
+      - eval_time: 10m
+        alertname: TpuDiscoveryErrors
+        exp_alerts: []
+      - eval_time: 10m
+        alertname: TpuDiscoveryRefusingRequests
+        exp_alerts: []
+
+  - name: one error a minute on an idle service
+    interval: 1m
+    input_series:
+      - series: 'tpu_discovery_requests_total{job="tpu-discovery", instance="a", route="/tpus/{name}/master", status="503"}'
+        values: 0+1x20
+    alert_rule_test:
+      - eval_time: 10m
+        alertname: TpuDiscoveryErrors
+        exp_alerts: []
+
+  - name: one replica keeps refusing, and the other had one burst
+    interval: 1m
+    input_series:
+      - series: 'tpu_discovery_requests_total{job="tpu-discovery", instance="a", route="none", status="429"}'
+        values: 0+5x20
+      - series: 'tpu_discovery_requests_total{job="tpu-discovery", instance="b", route="none", status="429"}'
+        values: 0 500x20
+    alert_rule_test:
+      - eval_time: 5m
+        alertname: TpuDiscoveryRefusingRequests
+        exp_alerts: []
+      - eval_time: 6m
+        alertname: TpuDiscoveryRefusingRequests
+        exp_alerts:
+          - exp_labels: {severity: warning, job: tpu-discovery, instance: a}
+            exp_annotations:
+              summary: a keeps refusing requests with 429.
+              runbook: docs/monitoring.md#tpudiscoveryrefusingrequests
+
+  - name: one replica is slow
+    interval: 1m
+    input_series:
+      - series: 'tpu_discovery_request_duration_seconds_bucket{job="tpu-discovery", instance="a", route="/tpus/{name}/master", status="200", le="0.5"}'
+        values: 0+80x20
+      - series: 'tpu_discovery_request_duration_seconds_bucket{job="tpu-discovery", instance="a", route="/tpus/{name}/master", status="200", le="1.0"}'
+        values: 0+100x20
+      - series: 'tpu_discovery_request_duration_seconds_bucket{job="tpu-discovery", instance="a", route="/tpus/{name}/master", status="200", le="+Inf"}'
+        values: 0+100x20
+      - series: 'tpu_discovery_requests_total{job="tpu-discovery", instance="a", route="/tpus/{name}/master", status="200"}'
+        values: 0+100x20
+      - series: 'tpu_discovery_request_duration_seconds_bucket{job="tpu-discovery", instance="b", route="/tpus/{name}/master", status="200", le="0.5"}'
+        values: 0+98x20
+      - series: 'tpu_discovery_request_duration_seconds_bucket{job="tpu-discovery", instance="b", route="/tpus/{name}/master", status="200", le="1.0"}'
+        values: 0+100x20
+      - series: 'tpu_discovery_request_duration_seconds_bucket{job="tpu-discovery", instance="b", route="/tpus/{name}/master", status="200", le="+Inf"}'
+        values: 0+100x20
+      - series: 'tpu_discovery_requests_total{job="tpu-discovery", instance="b", route="/tpus/{name}/master", status="200"}'
+        values: 0+100x20
+    alert_rule_test:
+      - eval_time: 9m
+        alertname: TpuDiscoverySlow
+        exp_alerts: []
+      - eval_time: 15m
+        alertname: TpuDiscoverySlow
+        exp_alerts:
+          - exp_labels: {severity: warning, job: tpu-discovery, instance: a}
+            exp_annotations:
+              summary: One answer in 20 from a takes over half a second.
+              runbook: docs/monitoring.md#tpudiscoveryslow
+
+  - name: misses are slow by design, and a nearly idle replica proves nothing
+    interval: 1m
+    input_series:
+      - series: 'tpu_discovery_request_duration_seconds_bucket{job="tpu-discovery", instance="a", route="/tpus/{name}/master", status="200", le="0.5"}'
+        values: 0+100x20
+      - series: 'tpu_discovery_request_duration_seconds_bucket{job="tpu-discovery", instance="a", route="/tpus/{name}/master", status="200", le="1.0"}'
+        values: 0+100x20
+      - series: 'tpu_discovery_request_duration_seconds_bucket{job="tpu-discovery", instance="a", route="/tpus/{name}/master", status="200", le="+Inf"}'
+        values: 0+100x20
+      - series: 'tpu_discovery_requests_total{job="tpu-discovery", instance="a", route="/tpus/{name}/master", status="200"}'
+        values: 0+100x20
+      - series: 'tpu_discovery_request_duration_seconds_bucket{job="tpu-discovery", instance="a", route="/tpus/{name}/master", status="404", le="0.5"}'
+        values: 0+0x20
+      - series: 'tpu_discovery_request_duration_seconds_bucket{job="tpu-discovery", instance="a", route="/tpus/{name}/master", status="404", le="1.0"}'
+        values: 0+100x20
+      - series: 'tpu_discovery_request_duration_seconds_bucket{job="tpu-discovery", instance="a", route="/tpus/{name}/master", status="404", le="+Inf"}'
+        values: 0+100x20
+      - series: 'tpu_discovery_requests_total{job="tpu-discovery", instance="a", route="/tpus/{name}/master", status="404"}'
+        values: 0+100x20
+      - series: 'tpu_discovery_request_duration_seconds_bucket{job="tpu-discovery", instance="b", route="/tpus/{name}/master", status="200", le="0.5"}'
+        values: 0+0x20
+      - series: 'tpu_discovery_request_duration_seconds_bucket{job="tpu-discovery", instance="b", route="/tpus/{name}/master", status="200", le="1.0"}'
+        values: 0+1x20
+      - series: 'tpu_discovery_request_duration_seconds_bucket{job="tpu-discovery", instance="b", route="/tpus/{name}/master", status="200", le="+Inf"}'
+        values: 0+1x20
+      - series: 'tpu_discovery_requests_total{job="tpu-discovery", instance="b", route="/tpus/{name}/master", status="200"}'
+        values: 0+1x20
+    alert_rule_test:
+      - eval_time: 15m
+        alertname: TpuDiscoverySlow
+        exp_alerts: []
+
+  - name: each replica's waiters are held against its own limit
+    interval: 1m
+    input_series:
+      - series: 'tpu_discovery_waiters{job="tpu-discovery", instance="a"}'
+        values: 900x10
+      - series: 'tpu_discovery_max_waiters{job="tpu-discovery", instance="a"}'
+        values: 1000x10
+      - series: 'tpu_discovery_waiters{job="tpu-discovery", instance="b"}'
+        values: 900x10
+      - series: 'tpu_discovery_max_waiters{job="tpu-discovery", instance="b"}'
+        values: 20000x10
+    alert_rule_test:
+      - eval_time: 4m
+        alertname: TpuDiscoveryWaitersNearLimit
+        exp_alerts: []
+      - eval_time: 5m
+        alertname: TpuDiscoveryWaitersNearLimit
+        exp_alerts:
+          - exp_labels: {severity: warning, job: tpu-discovery, instance: a}
+            exp_annotations:
+              summary: a holds 90% of the waiters that it may.
+              runbook: docs/monitoring.md#tpudiscoverywaitersnearlimit
+
+  - name: a full disk gives one alert for all its scopes
+    interval: 1m
+    input_series:
+      - series: 'tpu_discovery_copy_failing{job="tpu-discovery", instance="a", scope="projects/p/locations/-"}'
+        values: 1x19 0
+      - series: 'tpu_discovery_copy_failing{job="tpu-discovery", instance="a", scope="queued-resources:projects/p/locations/-"}'
+        values: 1x19 0
+      - series: 'tpu_discovery_copy_failing{job="tpu-discovery", instance="b", scope="projects/p/locations/-"}'
+        values: 0x20
+    alert_rule_test:
+      - eval_time: 14m
+        alertname: TpuDiscoveryCopyFailing
+        exp_alerts: []
+      - eval_time: 15m
+        alertname: TpuDiscoveryCopyFailing
+        exp_alerts:
+          - exp_labels: {severity: warning, job: tpu-discovery, instance: a}
+            exp_annotations:
+              summary: a cannot save its listings to disk.
+              runbook: docs/monitoring.md#tpudiscoverycopyfailing
+      - eval_time: 20m
+        alertname: TpuDiscoveryCopyFailing
+        exp_alerts: []
