@@ -8,7 +8,7 @@ PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
 LOCK := .tools/uv/bin/uv pip compile --quiet --universal --generate-hashes --custom-compile-command "make lock"
 
 .DEFAULT_GOAL := help
-.PHONY: help demo test lint test-interop bench lock
+.PHONY: help demo test lint test-interop test-faults bench lock
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-13s %s\n", $$1, $$2 }' Makefile
@@ -29,6 +29,9 @@ lint: $(VENV)/.dev ## Check style, types and the direction of imports
 test-interop: $(VENV)/.dev ## Test installs and other programs; needs git and micromamba
 	$(BIN)/python scripts/tools.py interop
 	$(BIN)/pytest -n 2 --dist loadfile --timeout 900 tests/interop $(ARGS)
+
+test-faults: $(VENV)/.dev ## Check every answer of two replicas through faults; needs Linux. ARGS=--short is brief
+	$(BIN)/python -m tests.faults $(ARGS)
 
 bench: $(VENV)/.dev ## Measure beside Consul and nginx; needs Linux, two cores and micromamba
 	$(BIN)/python scripts/tools.py bench

@@ -1,0 +1,39 @@
+"""`tpu-discovery`, with a wall clock that the suite can move and, if it asks, a planted bug.
+
+Usage: python -m tests.faults.launcher CLOCK_FILE BUG serve FLAGS...
+"""
+
+import mmap
+import struct
+import sys
+import time
+
+from tpu_discovery._cli import main
+
+from .bugs import BUGS
+
+OFFSET = struct.Struct("d")
+
+
+def shift_wall_clock(path):
+    """Add the seconds in that file to `time.time`, in this process and its forks."""
+    with open(path, "rb") as file:
+        shared = mmap.mmap(file.fileno(), OFFSET.size, access=mmap.ACCESS_READ)
+    real = time.time
+
+    def shifted():
+        # gRPC hands this time to its C core as a deadline, and the core's own clock has not moved.
+        if sys._getframe(1).f_globals.get("__name__", "").startswith("grpc"):
+            return real()
+        return real() + OFFSET.unpack(shared)[0]
+
+    time.time = shifted
+
+
+if __name__ == "__main__":
+    clock, bug = sys.argv[1:3]
+    del sys.argv[1:3]
+    shift_wall_clock(clock)
+    if bug:
+        BUGS[bug].plant()
+    sys.exit(main())
