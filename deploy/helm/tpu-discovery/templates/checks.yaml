@@ -1,0 +1,39 @@
+{{- /* Refuse now what would otherwise be a crash loop. This file renders nothing. */ -}}
+{{- $sources := .Values.sources }}
+{{- $access := .Values.access }}
+{{- $guarded := or $access.tokens $access.existingSecret $access.allowNetworks }}
+{{- if not .Values.image.repository }}
+{{- fail "Set image.repository. The project publishes no image: build and push its Dockerfile." }}
+{{- end }}
+{{- if not (or $sources.projects $sources.kubernetes.enabled $sources.gkeClusters $sources.inventory $sources.demo) }}
+{{- fail "There is no source. Set sources.projects, sources.kubernetes.enabled, sources.gkeClusters, sources.inventory or sources.demo." }}
+{{- end }}
+{{- if not (or $guarded $access.allowUnauthenticated) }}
+{{- fail "There is no way in. Set access.existingSecret, access.tokens or access.allowNetworks, or else access.allowUnauthenticated." }}
+{{- end }}
+{{- if and $guarded $access.allowUnauthenticated }}
+{{- fail "access.allowUnauthenticated contradicts tokens and allowed networks. Drop one." }}
+{{- end }}
+{{- if and $access.tokens $access.existingSecret }}
+{{- fail "access.tokens and access.existingSecret both give the tokens. Drop one." }}
+{{- end }}
+{{- if and $sources.zones (not $sources.projects) }}
+{{- fail "sources.zones narrows the listing of a project. Set sources.projects, or leave it out." }}
+{{- end }}
+{{- if and $sources.kubernetes.namespaces (not $sources.kubernetes.enabled) }}
+{{- fail "sources.kubernetes.namespaces narrows a cluster. Set sources.kubernetes.enabled, or leave it out." }}
+{{- end }}
+{{- range $sources.gkeClusters }}
+{{- if and (eq (len (splitList "/" .)) 2) (ne (len ($sources.projects | default list)) 1) }}
+{{- fail "Without exactly one of sources.projects, each of sources.gkeClusters must be PROJECT/LOCATION/NAME." }}
+{{- end }}
+{{- end }}
+{{- if le (float64 .Values.maxStaleSeconds) (float64 .Values.refreshSeconds) }}
+{{- fail "Listings would expire between refreshes. Make maxStaleSeconds greater than refreshSeconds." }}
+{{- end }}
+{{- if and .Values.autoscaling.enabled (lt (int .Values.autoscaling.maxReplicas) (int .Values.replicas)) }}
+{{- fail "autoscaling.maxReplicas is below replicas. Raise it." }}
+{{- end }}
+{{- if and (not .Values.serviceAccount.create) (or (not .Values.serviceAccount.name) .Values.serviceAccount.googleServiceAccount) }}
+{{- fail "With serviceAccount.create off, set serviceAccount.name, and annotate that account yourself in place of serviceAccount.googleServiceAccount." }}
+{{- end }}

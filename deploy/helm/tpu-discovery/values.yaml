@@ -1,0 +1,94 @@
+# Required: image.repository, a source, and a way in. See docs/deployment.md.
+
+image:
+  repository: "" # the project publishes no image: build and push the Dockerfile
+  tag: "" # the chart's appVersion if empty
+  digest: "" # sha256:..., in place of the tag
+  pullPolicy: IfNotPresent
+  pullSecrets: [] # names
+
+fullnameOverride: ""
+
+sources:
+  projects: []
+  zones: [] # every zone if empty
+  gkeClusters: [] # [PROJECT/]LOCATION/NAME
+  kubernetes:
+    enabled: false # watch this cluster's TPU pods
+    namespaces: [] # every namespace if empty
+    createRbac: true
+  inventory: "" # the text of an inventory file: --set-file sources.inventory=tpus.yaml
+  demo: false
+
+# The chart never makes up a token, so no upgrade or second rendering changes one.
+access:
+  tokens: [] # all are accepted; scrapers send the first
+  existingSecret: "" # in place of tokens; its keys are `tokens` (one a line) and, for scrapers, `token`
+  allowNetworks: []
+  trustedProxies: []
+  allowUnauthenticated: false
+
+tls:
+  existingSecret: "" # a kubernetes.io/tls Secret
+
+refreshSeconds: 5
+maxStaleSeconds: 300
+maxWaiters: 20000
+extraArgs: []
+extraEnv: []
+extraVolumes: []
+extraVolumeMounts: []
+
+serviceAccount:
+  create: true
+  name: "" # the release's full name if empty
+  googleServiceAccount: "" # its email, for Workload Identity
+  annotations: {}
+
+replicas: 2 # with the autoscaler, the fewest
+autoscaling:
+  enabled: true
+  maxReplicas: 6
+  targetCpuPercent: 70 # of the request
+disruptionBudget:
+  enabled: true
+  maxUnavailable: 1
+drainSeconds: 5 # a pod that is told to stop serves this long, while Services stop sending to it
+
+resources:
+  requests:
+    cpu: 500m
+    memory: 512Mi
+  limits:
+    memory: 1Gi
+
+service:
+  type: ClusterIP
+  port: 8400
+  annotations: {}
+
+networkPolicy:
+  enabled: true
+  # Who may connect, beside access.allowNetworks and access.trustedProxies. By default, every pod.
+  from:
+    - namespaceSelector: {}
+  egress: [] # NetworkPolicy rules; unrestricted if empty
+
+monitoring:
+  interval: 30s
+  serviceMonitor: # for the Prometheus Operator
+    enabled: false
+    labels: {}
+  podMonitoring: # for Google's Managed Service for Prometheus
+    enabled: false
+    collectorNamespace: gmp-system # gke-gmp-system on Autopilot
+  tls:
+    serverName: "" # NAME.NAMESPACE.svc if empty
+    caKey: ca.crt # the authority's key in tls.existingSecret; empty for a public authority
+
+podAnnotations: {}
+podLabels: {}
+nodeSelector: {}
+tolerations: []
+affinity: {}
+priorityClassName: ""

@@ -1,0 +1,398 @@
+"""The chart, against Helm, a real kube-apiserver and the service. These tests play the kubelet's part."""
+
+import base64
+import http.client
+import json
+import os
+import ssl
+import subprocess
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import pytest
+import trustme
+import yaml
+
+from tests.interop.machine import ROOT, environment, tool
+from tests.running import COMMAND, Reply, Service, eventually
+from tests.service.rig import PROJECT, ZONE, node_name
+from tpu_discovery import _cli
+from tpu_discovery._version import __version__
+from tpu_discovery_service.emulator.server import Emulator
+from tpu_discovery_service.serve.settings import read_settings
+
+CHART = ROOT / "deploy/helm/tpu-discovery"
+NAME = "tpu-discovery"
+TOKENS = ["012345", "*true:$(x){y}\\"]  # neither survives as bare YAML
+LEAST = {
+    "image": {"repository": "registry.example/tpu-discovery"},
+    "sources": {"projects": [PROJECT]},
+    "access": {"tokens": TOKENS},
+}
+
+
+def node(name, address, project=PROJECT):
+    endpoints = [{"ipAddress": address, "port": 8470}]
+    return {"name": node_name(name, project=project), "state": "READY", "networkEndpoints": endpoints}
+
+
+MONITORS = {"serviceMonitor": {"enabled": True, "labels": {"a": "1"}}, "podMonitoring": {"enabled": True}}
+MOST = {
+    "image": {"repository": "registry.example/x", "digest": f"sha256:{'0' * 64}", "pullSecrets": ["123"]},
+    "sources": {
+        "projects": ["123456789012"],
+        "zones": [ZONE],
+        "gkeClusters": ["us-central2/training"],
+        "kubernetes": {"enabled": True},
+        "inventory": json.dumps([node("filed", "192.0.2.9")]),
+    },
+    "access": {
+        "existingSecret": "123",
+        "allowNetworks": ["192.0.2.0/25", "2001:db8::1"],
+        "trustedProxies": ["192.0.2.200"],
+    },
+    "tls": {"existingSecret": "true"},
+    "serviceAccount": {"name": "null", "googleServiceAccount": "a@b.example", "annotations": {"a": "no"}},
+    "service": {"type": "LoadBalancer", "port": 443, "annotations": {"a": "b: c"}},
+    "autoscaling": {"enabled": False},
+    "networkPolicy": {"egress": [{"ports": [{"port": 443}]}]},
+    "monitoring": MONITORS,
+    "extraEnv": [{"name": "A", "value": "1"}],
+    "extraVolumes": [{"name": "extra", "emptyDir": {}}],
+    "extraVolumeMounts": [{"name": "extra", "mountPath": "/extra"}],
+    "podLabels": {"a": "1", "app.kubernetes.io/name": "would-break-the-selector"},
+    "podAnnotations": {"a": "{{ b }}\n"},
+    "nodeSelector": {"a": "true"},
+    "tolerations": [{"operator": "Exists"}],
+    "priorityClassName": "system-cluster-critical",
+}
+
+
+@pytest.fixture
+def helm(tmp_path):
+    def run(*arguments, values, succeeds=True):
+        (tmp_path / "values.json").write_text(json.dumps(values))
+        env = {name: value for name, value in environment().items() if not name.startswith("HELM_")}
+        env |= {f"HELM_{kind}_HOME": str(tmp_path / "helm") for kind in ("CACHE", "CONFIG", "DATA")}
+        env |= {"KUBECONFIG": str(tmp_path / "kubeconfig"), "KUBECACHEDIR": str(tmp_path / "helm")}
+        command = [tool("helm"), *arguments, CHART, "--values", tmp_path / "values.json"]
+        done = subprocess.run(command, env=env, capture_output=True, text=True, check=False)
+        assert (done.returncode == 0) == succeeds, done.stdout + done.stderr
+        return done.stdout if succeeds else done.stderr
+
+    return run
+
+
+@pytest.fixture
+def render(helm):
+    def run(values, namespace="default"):
+        text = helm("template", "--namespace", namespace, NAME, values=values)
+        return list(filter(None, yaml.safe_load_all(text)))
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def monitor_kinds(apiserver):
+    """Definitions with no schema, so these two kinds' fields go unchecked."""
+    for maker, kind in (("coreos", "ServiceMonitor"), ("googleapis", "PodMonitoring")):
+        group, plural = f"monitoring.{maker}.com", f"{kind.lower()}s"
+        schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
+        apiserver.apply(
+            {
+                "apiVersion": "apiextensions.k8s.io/v1",
+                "kind": "CustomResourceDefinition",
+                "metadata": {"name": f"{plural}.{group}"},
+                "spec": {
+                    "group": group,
+                    "scope": "Namespaced",
+                    "names": {"kind": kind, "plural": plural},
+                    "versions": [{"name": "v1", "served": True, "storage": True, "schema": schema}],
+                },
+            }
+        )
+        eventually(lambda group=group: apiserver.request("GET", f"/apis/{group}/v1").status == 200)
+
+
+@pytest.fixture
+def restricted(apiserver):
+    metadata = {"generateName": "chart-", "labels": {"pod-security.kubernetes.io/enforce": "restricted"}}
+    return apiserver.call("POST", "/api/v1/namespaces", {"metadata": metadata})["metadata"]["name"]
+
+
+def only(objects, kind):
+    (found,) = (each for each in objects if each["kind"] == kind)
+    return found
+
+
+def template(objects):
+    return only(objects, "Deployment")["spec"]["template"]
+
+
+def container(objects):
+    (found,) = template(objects)["spec"]["containers"]
+    return found
+
+
+def secrets(objects):
+    return {
+        each["metadata"]["name"]: {key: base64.b64decode(data) for key, data in each["data"].items()}
+        for each in objects
+        if each["kind"] == "Secret"
+    }
+
+
+def mount(objects, root, existing):
+    """Lay the pod's volumes out under `root`. Return its arguments, with paths and the address mapped."""
+    volumes = {volume["name"]: volume for volume in template(objects)["spec"]["volumes"]}
+    arguments = list(container(objects)["args"])
+    arguments[arguments.index("--bind=0.0.0.0:8400")] = "--bind=127.0.0.1:0"
+    places = {}
+    for each in container(objects)["volumeMounts"]:
+        folder = places[Path(each["mountPath"])] = root / "volumes" / each["name"]
+        folder.mkdir(parents=True, exist_ok=True)
+        if secret := volumes[each["name"]].get("secret"):
+            data = (secrets(objects) | existing)[secret["secretName"]]
+            for item in secret.get("items", [{"key": key, "path": key} for key in data]):
+                (folder / item["path"]).write_bytes(data[item["key"]])
+
+    def mapped(argument):
+        flag, _, value = argument.partition("=")
+        if not value.startswith("/"):
+            return argument
+        (place,) = (place for place in places if Path(value).is_relative_to(place))
+        return f"{flag}={places[place] / Path(value).relative_to(place)}"
+
+    return list(map(mapped, arguments))
+
+
+def start(objects, root, existing=None):
+    variables = {each["name"]: each["value"] for each in container(objects).get("env", [])}
+    command = [COMMAND, *mount(objects, root, existing or {})]
+    return Service(command=command, env=os.environ | variables, bind=None)
+
+
+def get(service, path, scheme="http", token=None, context=None):
+    address = urlsplit(service.url).netloc
+    if scheme.lower() == "https":
+        connection = http.client.HTTPSConnection(address, timeout=30, context=context)
+    else:
+        connection = http.client.HTTPConnection(address, timeout=30)
+    try:
+        connection.request("GET", path, headers={"Authorization": f"Bearer {token}"} if token else {})
+        response = connection.getresponse()
+        return Reply(response.status, response.headers, response.read())
+    finally:
+        connection.close()
+
+
+def probes(objects, service, context=None):
+    """The statuses of the startup, liveness and readiness probes."""
+    ports = {port["name"]: port["containerPort"] for port in container(objects)["ports"]}
+    asked = [container(objects)[f"{kind}Probe"]["httpGet"] for kind in ("startup", "liveness", "readiness")]
+    assert {ports[probe["port"]] for probe in asked} == {8400}
+    return [get(service, probe["path"], probe["scheme"], context=context).status for probe in asked]
+
+
+@pytest.mark.parametrize("values", [LEAST, MOST], ids=["least", "most"])
+def test_lint(helm, values):
+    assert "0 chart(s) failed" in helm("lint", "--strict", values=values)
+
+
+def test_the_default_tag_is_this_version(render):
+    assert container(render(LEAST))["image"] == f"{LEAST['image']['repository']}:{__version__}"
+
+
+@pytest.mark.parametrize(
+    ("change", "complaint"),
+    [
+        ({"image": {}}, "publishes no image"),
+        ({"sources": {}}, "no source"),
+        ({"access": {}}, "no way in"),
+        ({"access": {"trustedProxies": ["192.0.2.1"]}}, "no way in"),
+        ({"access": {"tokens": ["a"], "allowUnauthenticated": True}}, "contradicts"),
+        ({"access": {"tokens": ["a"], "existingSecret": "b"}}, "both give the tokens"),
+        ({"access": {"tokens": [""]}}, "/access/tokens/0"),
+        ({"access": {"tokens": ["a,b"]}}, "/access/tokens/0"),
+        ({"access": {"allowUnauthenticated": "false"}}, "/access/allowUnauthenticated"),
+        ({"access": {"allowNetworks": ["office"]}}, "/access/allowNetworks/0"),
+        ({"sources": {"projects": [123456789012]}}, "/sources/projects/0"),
+        ({"sources": {"demo": True, "zones": [ZONE]}}, "narrows the listing"),
+        ({"sources": {"demo": True, "kubernetes": {"namespaces": ["a"]}}}, "narrows a cluster"),
+        ({"sources": {"gkeClusters": ["us-central2/a"]}}, "PROJECT/LOCATION/NAME"),
+        ({"maxStaleSeconds": 5}, "expire between refreshes"),
+        ({"replicas": 1}, "/replicas"),
+        ({"replicas": 7}, "maxReplicas"),
+        ({"serviceAccount": {"create": False}}, "serviceAccount.name"),
+        ({"replicaCount": 3}, "replicaCount"),
+    ],
+)
+def test_values_that_cannot_work_are_refused(helm, change, complaint):
+    assert complaint in helm("template", values=LEAST | change, succeeds=False)
+
+
+@pytest.mark.usefixtures("monitor_kinds")
+@pytest.mark.parametrize("values", [LEAST, MOST], ids=["least", "most"])
+def test_a_restricted_namespace_accepts_every_object_and_the_pod(apiserver, restricted, render, values):
+    objects = render(values, restricted)
+    for each in objects:
+        apiserver.apply(each)
+    pod, pods = template(objects), f"/api/v1/namespaces/{restricted}/pods?dryRun=All&fieldValidation=Strict"
+    pod["metadata"]["name"] = NAME
+    accepted = apiserver.call("POST", pods, pod)["spec"]
+    assert accepted["containers"][0]["securityContext"]["readOnlyRootFilesystem"]
+    assert accepted["enableServiceLinks"] is False
+    assert accepted["serviceAccountName"] == only(objects, "ServiceAccount")["metadata"]["name"]
+    sleep = accepted["containers"][0]["lifecycle"]["preStop"]["sleep"]["seconds"]
+    assert accepted["terminationGracePeriodSeconds"] > sleep + 10
+    for selector in (
+        only(objects, "Service")["spec"]["selector"],
+        only(objects, "PodDisruptionBudget")["spec"]["selector"]["matchLabels"],
+        only(objects, "NetworkPolicy")["spec"]["podSelector"]["matchLabels"],
+    ):
+        assert selector.items() <= pod["metadata"]["labels"].items()
+
+    del pod["spec"]["securityContext"]["seccompProfile"]
+    refused = apiserver.request("POST", pods, pod)
+    assert (refused.status, "violates PodSecurity" in refused.text) == (403, True)
+
+
+def test_an_upgrade_keeps_the_tokens_and_the_autoscalers_count(apiserver, restricted, helm, tmp_path):
+    apiserver.kubeconfig(tmp_path / "kubeconfig").chmod(0o600)
+    notes = helm("install", "--namespace", restricted, NAME, values=LEAST)
+    assert f"TPU_DISCOVERY_URL=http://{NAME}.{restricted}.svc:8400" in notes
+    assert not any(token in notes for token in TOKENS)
+    secret = f"/api/v1/namespaces/{restricted}/secrets/{NAME}-tokens"
+    deployment = f"/apis/apps/v1/namespaces/{restricted}/deployments/{NAME}"
+    before = apiserver.call("GET", secret)["data"]
+    apiserver.call("PATCH", f"{deployment}/scale", {"spec": {"replicas": 5}})
+
+    helm("upgrade", "--namespace", restricted, NAME, values=LEAST | {"refreshSeconds": 7})
+    upgraded = apiserver.call("GET", deployment)
+    assert "--refresh=7" in container([upgraded])["args"]
+    assert upgraded["spec"]["replicas"] == 5
+    assert apiserver.call("GET", secret)["data"] == before
+
+
+@pytest.mark.parametrize("narrowed", [False, True])
+def test_the_role_is_the_plain_manifests_and_reaches_no_further(apiserver, restricted, render, narrowed):
+    watched = apiserver.new_namespace()
+    source = {"enabled": True, "namespaces": [watched] * narrowed}
+    objects = render(LEAST | {"sources": {"kubernetes": source}}, restricted)
+    plain = yaml.safe_load_all((ROOT / "deploy/kubernetes/rbac.yaml").read_text())
+    assert (
+        only(objects, "Role" if narrowed else "ClusterRole")["rules"] == only(plain, "ClusterRole")["rules"]
+    )
+    assert template(objects)["spec"]["automountServiceAccountToken"]
+    for each in objects:
+        apiserver.apply(each)
+    token = apiserver.token(restricted, template(objects)["spec"]["serviceAccountName"])
+
+    def status(path):
+        return apiserver.request("GET", f"/api/v1/{path}", token=token).status
+
+    eventually(lambda: status(f"namespaces/{watched}/pods") == 200)
+    assert status("pods") == (403 if narrowed else 200)
+    assert status(f"namespaces/{watched}/secrets") == 403
+
+
+def test_without_the_kubernetes_source_the_pod_has_no_rights(render):
+    objects = render(LEAST)
+    assert not [each for each in objects if "Role" in each["kind"]]
+    assert template(objects)["spec"]["automountServiceAccountToken"] is False
+    assert only(objects, "HorizontalPodAutoscaler")["spec"]["minReplicas"] == 2
+
+
+def test_the_network_policy_admits_those_named_and_no_one_else(render):
+    (rule,) = only(render(MOST | {"networkPolicy": {"from": []}}), "NetworkPolicy")["spec"]["ingress"]
+    networks = [peer["ipBlock"]["cidr"] for peer in rule["from"]]
+    assert networks == ["192.0.2.0/25", "2001:db8::1/128", "192.0.2.200/32"]
+    assert "ingress" not in only(render(LEAST | {"networkPolicy": {"from": []}}), "NetworkPolicy")["spec"]
+
+
+def test_every_source_reaches_the_settings_as_given(render, tmp_path):
+    """--in-cluster reads fixed paths of a real pod, so these arguments are parsed and not run."""
+    sources = MOST["sources"] | {"kubernetes": {"enabled": True, "namespaces": ["123", "no"]}}
+    objects = render(MOST | {"sources": sources, "maxStaleSeconds": 2_000_000, "maxWaiters": 1_000_000})
+    existing = {"123": {"tokens": b"a"}, "true": {"tls.crt": b"", "tls.key": b""}}
+    parser = _cli._Parser(prog=NAME)
+    _cli._add_commands(parser, parser.add_subparsers(required=True), "--help")
+    settings = read_settings(parser.parse_args(mount(objects, tmp_path, existing)), {})
+    assert (settings.projects, settings.zones) == (("123456789012",), (ZONE,))
+    assert (settings.in_cluster, settings.namespaces) == (True, ("123", "no"))
+    assert settings.gke_clusters == ("projects/123456789012/locations/us-central2/clusters/training",)
+    assert (settings.timing.max_stale, settings.max_waiters) == (2_000_000, 1_000_000)
+    assert list(map(str, settings.access.proxies)) == ["192.0.2.200/32"]
+    annotations = only(objects, "ServiceAccount")["metadata"]["annotations"]
+    assert annotations == {"a": "no", "iam.gke.io/gcp-service-account": "a@b.example"}
+
+
+def test_the_rendered_command_passes_its_probes_and_wants_a_token(render, tmp_path):
+    with Emulator() as emulator:
+        emulator.cloud.put(node("trainer", "192.0.2.2"))
+        objects = render(LEAST | {"extraArgs": [f"--api-endpoint={emulator.url}"]})
+        with start(objects, tmp_path) as service:
+            eventually(lambda: probes(objects, service) == [200, 200, 200])
+            for token in TOKENS:
+                assert get(service, "/tpus/trainer/master", token=token).text == "grpc://192.0.2.2:8470\n"
+            assert get(service, "/tpus/trainer/master").status == 401
+            assert get(service, "/tpus/trainer/master", token="12345").status == 401
+            saved = (tmp_path / "volumes/state").rglob
+            eventually(lambda: any(b"192.0.2.2" in file.read_bytes() for file in saved("*.json")))
+            assert service.stop() == 0
+
+    # In the outage, a restarted container has its volume. A new pod is alive, but takes no traffic.
+    with start(objects, tmp_path) as service:
+        eventually(lambda: probes(objects, service) == [200, 200, 200])
+        assert get(service, "/tpus/trainer/master", token=TOKENS[0]).stale
+    with start(objects, tmp_path / "new") as service:
+        assert probes(objects, service) == [200, 200, 503]
+
+
+def test_probes_and_both_scrapers_get_through_tls(render, tmp_path):
+    authority = trustme.CA()
+    issued = authority.issue_cert("127.0.0.1")
+    pair = {"tls.crt": issued.cert_chain_pems[0].bytes(), "tls.key": issued.private_key_pem.bytes()}
+    existing = {"pair": pair | {"ca.crt": authority.cert_pem.bytes()}}
+    sources = {"inventory": MOST["sources"]["inventory"]}
+    objects = render(LEAST | {"sources": sources, "tls": {"existingSecret": "pair"}, "monitoring": MONITORS})
+
+    def read(reference):
+        return (secrets(objects) | existing)[reference["name"]][reference["key"]].decode()
+
+    (operator,) = only(objects, "ServiceMonitor")["spec"]["endpoints"]
+    (google,) = only(objects, "PodMonitoring")["spec"]["endpoints"]
+    assert only(objects, "Role")["rules"][0]["resourceNames"] == [f"{NAME}-tokens", "pair"]
+    with start(objects, tmp_path, existing) as service:
+        for scrape, token, tls in (
+            (operator, operator["authorization"]["credentials"], operator["tlsConfig"]),
+            (google, google["authorization"]["credentials"]["secret"], google["tls"]),
+        ):
+            assert tls["serverName"] == f"{NAME}.default.svc"
+            context = ssl.create_default_context(cadata=read(tls["ca"]["secret"]))
+            eventually(lambda context=context: probes(objects, service, context) == [200, 200, 200])
+            assert get(service, scrape["path"], scrape["scheme"], None, context).status == 401
+            reply = get(service, scrape["path"], scrape["scheme"], read(token), context)
+            assert "tpu_discovery_tpus{" in reply.text
+
+
+@pytest.mark.parametrize(
+    ("access", "status"),
+    [
+        ({"allowNetworks": ["127.0.0.0/8"]}, 200),
+        ({"allowNetworks": ["192.0.2.0/24"]}, 403),
+        ({"allowUnauthenticated": True}, 200),
+    ],
+)
+def test_the_other_ways_in(render, tmp_path, access, status):
+    objects = render(LEAST | {"sources": {"demo": True}, "access": access})
+    with start(objects, tmp_path) as service:
+        eventually(lambda: probes(objects, service) == [200, 200, 200])
+        assert get(service, "/tpus/demo-v4-32/master").status == status
+
+
+def test_the_documented_values_render(render):
+    blocks = (ROOT / "docs/deployment.md").read_text().split("```yaml\n")[1:]
+    values, outside = (yaml.safe_load(block.partition("```")[0]) for block in blocks)
+    assert only(render(values), "Service")["spec"]["type"] == "ClusterIP"
+    assert only(render(values | outside), "Service")["spec"]["externalTrafficPolicy"] == "Local"
