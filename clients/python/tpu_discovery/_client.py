@@ -1,21 +1,19 @@
-"""The client: which of the service, the environment and the name itself answers a call."""
+"""The library's public calls. Each checks its arguments and hands them on."""
 
 from __future__ import annotations
 
 import os
-import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ._cluster_spec import cluster_spec
-from ._environment import NAME, Environment, Nameless, Unusable
-from ._errors import Ambiguous, DiscoveryError, Gone, InvalidRequest, NotFound, Unavailable
+from ._errors import InvalidRequest
 from ._frameworks import check_settings
 from ._node_pools import NodePoolList, check_pool_name
-from ._options import Keywords, Options, check_options, check_timeout, check_wait, filter_query
+from ._options import Keywords, check_options, check_timeout, check_wait, filter_query
+from ._resolver import Listener, Resolver
 from ._results import Change, Description, Resolution, TpuList
-from ._subjects import await_located, named, nameless, unlocated, with_defaults
-from ._targets import Target, is_literal, name_text, narrow, parse_target, resolve_literal
+from ._subjects import named
 
 if TYPE_CHECKING:
     import builtins
@@ -49,6 +47,7 @@ class Client:
 
         self._timeout = check_timeout(timeout)
         self._fallback = fallback
+        self._listener = Listener()
         self._service = Service(url, token, self._timeout, use_proxy, ca_file)
 
     def __repr__(self) -> str:
@@ -95,14 +94,9 @@ class Client:
         """
         place = Keywords(zone=zone, project=project, namespace=namespace, source=source)
         terms = Keywords(network=network, port=port, allow=allow, max_age=max_age, generation=generation)
-        options, seconds = check_options({**place, **terms}), check_wait(wait)
-        text = name_text(name)
-        if text is None:
-            return self._resolve_own(options, seconds)
-        if is_literal(text):
-            return _literal(text, options)
-        target = parse_target(text)
-        return self._ask(target, narrow(options, target), seconds)
+        return Resolver(self._service, self._fallback, self._listener).resolve(
+            name, check_options({**place, **terms}), check_wait(wait)
+        )
 
     def master(self, name: str | Sequence[str] | None = None, **options: Unpack[Keywords]) -> str:
         """Return `grpc://` and the first worker's endpoint. Takes what `resolve` takes."""
@@ -237,92 +231,6 @@ class Client:
         if not (cluster is None or (isinstance(cluster, str) and cluster.isascii())):
             raise InvalidRequest("cluster must be a name, such as us-central2/training.")
         return self._service.node_pools(None if name is None else check_pool_name(name), cluster)
-
-    def _resolve_own(self, options: Options, wait: float) -> Resolution:
-        try:
-            own = Environment(os.environ).own_tpu(options)
-        except Nameless as why:
-            return self._resolve_located(options, wait, str(why))
-        except Unusable as why:
-            raise nameless(str(why)) from None
-        if isinstance(own, Resolution):
-            return own
-        variable, target = own
-        # KubeRay and LeaderWorkerSet put names of their own in TPU_NAME.
-        return self._ask(target, with_defaults(options, target), wait, may_be_unknown=variable == NAME)
-
-    def _resolve_located(self, options: Options, wait: float, why: str) -> Resolution:
-        deadline = time.monotonic() + wait
-        try:
-            target, options = await_located(self._service, options, deadline, self._waiting)
-        except (Ambiguous, NotFound, Unavailable) as error:
-            raise unlocated(why, error) from None
-        return self._ask(target, options, max(0, deadline - time.monotonic()))
-
-    def _own_hosts(self, target: Target, options: Options) -> Resolution | None:
-        try:
-            variable, found = Environment(os.environ).stand_in(target, options, hosts_only=True)
-        except Unusable:
-            return None
-        self._warn(f"Using {variable} for {target.name!r}, a {NAME} that the service does not know.")
-        return found
-
-    def _ask(
-        self, target: Target, options: Options, wait: float, *, may_be_unknown: bool = False
-    ) -> Resolution:
-        """The environment gets one chance, after the first attempt: it never overrules what the API said."""
-        outcomes = self._attempts(target, options, wait)
-        outcome = next(outcomes)
-        if self._fallback and isinstance(outcome, Unavailable):
-            outcome = self._fall_back(target, options, outcome)
-        elif self._fallback and may_be_unknown and isinstance(outcome, NotFound):
-            outcome = self._own_hosts(target, options) or outcome
-        while not isinstance(outcome, Resolution):
-            if isinstance(outcome, Gone) or not wait:
-                raise outcome
-            self._waiting(outcome)
-            if (later := next(outcomes, None)) is None:
-                raise outcome
-            outcome = later
-        return outcome
-
-    def _attempts(
-        self, target: Target, options: Options, wait: float
-    ) -> Iterator[Resolution | DiscoveryError]:
-        if wait:
-            from ._polling import attempts
-
-            return attempts(self._service.poll(target, options), wait)
-        try:
-            return iter([self._service.resolve(target, options)])
-        except (NotFound, Unavailable) as error:
-            return iter([error])
-
-    def _fall_back(self, target: Target, options: Options, failure: Unavailable) -> Resolution | Unavailable:
-        try:
-            variable, found = Environment(os.environ).stand_in(target, options, hosts_only=False)
-        except Unusable as why:
-            detail = f"{failure} The environment cannot stand in: {why}."
-            return Unavailable(detail, code=failure.code, problem=failure.problem)
-        self._warn(f"Using {variable} for {target.name!r}. {failure}")
-        return found
-
-    def _waiting(self, error: DiscoveryError) -> None:
-        """Called after each attempt that a wait outlasts. The command line shows these."""
-
-    def _warn(self, message: str) -> None:
-        import logging  # slow to import, and needed only in an outage
-
-        logging.getLogger("tpu_discovery").warning("%s", message)
-
-
-def _literal(text: str, options: Options) -> Resolution:
-    if options.generation is not None:
-        raise InvalidRequest("An address has no generation to check. Give a TPU's name, or no generation.")
-    try:
-        return resolve_literal(text, options.port, "literal")
-    except ValueError as error:
-        raise InvalidRequest(f"The grpc:// list is unusable ({error}). Write grpc://HOST:PORT,...") from None
 
 
 def _known(since: Resolution | str | None) -> tuple[str | None, float]:

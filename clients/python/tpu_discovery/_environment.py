@@ -39,18 +39,19 @@ class Environment:
         names = (ENDPOINTS, NAME, CONFIG, PROCESSES, HOSTNAMES, SLICE_COUNT)
         self._set = {name: value for name in names if (value := variables.get(name, "").strip())}
 
-    def own_tpu(self, options: Options) -> Resolution | tuple[str, Target]:
-        """What no name means: an answer, or a variable and the name in it. TensorFlow's order comes first."""
+    def own_tpu(self, options: Options) -> tuple[str, Resolution | Target]:
+        """What no name means: a variable, and the answer or name in it. TensorFlow's order comes first."""
         if ENDPOINTS in self._set or is_literal(self._set.get(NAME, "")):
             self._check_options(options)
-            return self._own_address(options.port)
+            variable = ENDPOINTS if ENDPOINTS in self._set else NAME
+            return variable, self._address(variable, options.port)
         if named := self.own_name():
             return named
         if PROCESSES not in self._set and HOSTNAMES not in self._set:
             raise Nameless(f"none of {ENDPOINTS}, {NAME}, {CONFIG}, {PROCESSES} and {HOSTNAMES} gives a TPU")
         try:
             self._check_options(options)
-            return _first_usable(None, self._host_readers(None, options))[1]
+            return _first_usable(None, self._host_readers(None, options))
         except Unusable as why:
             raise Nameless(str(why)) from None
 
@@ -69,13 +70,13 @@ class Environment:
             raise Unusable(f"{ENDPOINTS}, {PROCESSES} and {HOSTNAMES} are not set, and {NAME} is no address")
         return _first_usable(target.name, readers)
 
-    def _own_address(self, port: int | None) -> Resolution:
+    def _address(self, variable: str, port: int | None) -> Resolution:
         try:
-            if ENDPOINTS in self._set:
+            if variable == ENDPOINTS:
                 return Resolution(origin="environment", endpoints=parse_endpoints(self._set[ENDPOINTS], port))
             return resolve_literal(self._set[NAME], port, "environment")
         except ValueError as error:
-            raise _rejected(ENDPOINTS if ENDPOINTS in self._set else NAME, error) from None
+            raise _rejected(variable, error) from None
 
     def _check_options(self, options: Options) -> None:
         if options.network == "external":

@@ -83,10 +83,10 @@ def _run(argv: list[str]) -> int:
 def _add_commands(parser: _Parser, subparsers: flags.Subparsers, first: str) -> None:
     """Add only what the first argument needs: to find and load other packages' commands is slow."""
     if first in commands.BUILT_IN:
-        commands.BUILT_IN[first](subparsers)
+        commands.add(subparsers, first)
     elif first in _HELP_FLAGS:
-        for add_command in commands.BUILT_IN.values():
-            add_command(subparsers)
+        for command in commands.BUILT_IN:
+            commands.add(subparsers, command)
         plugins.add_all(subparsers)
     elif not first or (first.startswith("-") and first != "--version"):
         parser.error("a command must come first, and its options after it")

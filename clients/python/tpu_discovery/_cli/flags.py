@@ -7,9 +7,10 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from .._client import Client
-from .._errors import DiscoveryError
+from .._errors import DiscoveryError, InvalidRequest
 from .._node_pools import NodePoolList
-from .._options import NETWORKS, Keywords
+from .._options import NETWORKS, STATUSES, Keywords
+from .._resolver import Listener
 from .._results import Description, Resolution, TpuList
 from . import terminal
 
@@ -22,14 +23,15 @@ Run = Callable[[argparse.Namespace], int]
 _Report = Callable[[DiscoveryError], None]
 
 
-class _CommandClient(Client):
-    report: _Report | None = None
+class _Telling(Listener):
+    def __init__(self, report: _Report | None) -> None:
+        self._report = report
 
-    def _waiting(self, error: DiscoveryError) -> None:
-        if self.report:
-            self.report(error)
+    def waiting(self, error: DiscoveryError) -> None:
+        if self._report:
+            self._report(error)
 
-    def _warn(self, message: str) -> None:
+    def warn(self, message: str) -> None:
         terminal.warn(message)
 
 
@@ -74,6 +76,14 @@ def add_place(group: argparse._ArgumentGroup) -> None:
         group.add_argument(f"--{place}", help=f"only in this {place}")
 
 
+def add_filters(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("filters")
+    group.add_argument("--status", choices=STATUSES, help="only with this status")
+    add_place(group)
+    group.add_argument("--accelerator-type", metavar="TYPE", help="only of this type, such as v4-32")
+    group.add_argument("--label", action="append", metavar="KEY=VALUE", help="only with this label; repeats")
+
+
 def add_address_options(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
     group = parser.add_argument_group("addresses")
     group.add_argument("--network", choices=NETWORKS, help="which addresses (default: internal)")
@@ -100,10 +110,10 @@ def add_resolve_options(parser: argparse.ArgumentParser, *, wait: float | None) 
 
 def client(args: argparse.Namespace, report: _Report | None = None) -> Client:
     fallback = not args.no_fallback
-    made = _CommandClient(
+    made = Client(
         args.url, timeout=args.timeout, fallback=fallback, use_proxy=args.use_proxy, ca_file=args.ca_file
     )
-    made.report = report
+    made._listener = _Telling(report)
     return made
 
 
@@ -114,6 +124,16 @@ def names(args: argparse.Namespace) -> list[str] | None:
 
 def place(args: argparse.Namespace) -> dict[str, str | None]:
     return {"zone": args.zone, "project": args.project, "namespace": args.namespace, "source": args.source}
+
+
+def labels(args: argparse.Namespace) -> dict[str, str]:
+    wanted: dict[str, str] = {}
+    for key, equals, value in (pair.partition("=") for pair in args.label or []):
+        if not equals:
+            raise InvalidRequest(f"--label {key[:80]!r} has no value. Write it as KEY=VALUE.")
+        if wanted.setdefault(key, value) != value:
+            raise InvalidRequest(f"--label {key[:80]!r} has two values, and no TPU has both. Give one.")
+    return wanted
 
 
 def resolve(args: argparse.Namespace) -> Resolution:

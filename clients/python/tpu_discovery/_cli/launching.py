@@ -12,7 +12,7 @@ from .. import _frameworks
 from .._errors import InvalidRequest
 from .._inherited import misleading
 from .._options import check_options
-from . import flags, tables, terminal
+from . import flags, terminal
 
 if TYPE_CHECKING:
     from .._client import Client
@@ -28,6 +28,8 @@ def add_whoami(subparsers: flags.Subparsers) -> None:
 
 
 def _whoami(args: argparse.Namespace) -> int:
+    from . import tables  # which `exec` can do without
+
     identity = flags.client(args).whoami(flags.names(args), rank=args.rank, **flags.place(args))
     if args.json:
         terminal.show_json(identity)

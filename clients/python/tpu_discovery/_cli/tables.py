@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from .._text import printable
+from .colour import marked
 
 _Members = Mapping[str, Any]
 
@@ -50,7 +51,8 @@ def tpu_table(tpus: Sequence[_Members]) -> list[str]:
 
 def member_lines(members: _Members) -> list[str]:
     shown = {key: value for key, value in members.items() if value not in (None, "", {}, [])}
-    return _align([[f"{printable(key)}:", _cell(value)] for key, value in shown.items()])
+    rows = _pad([[f"{printable(key)}:", _cell(value)] for key, value in shown.items()])
+    return [_line(row, 1 if key == "status" else None) for key, row in zip(shown, rows)]
 
 
 def description_lines(tpu: _Members) -> list[str]:
@@ -76,12 +78,23 @@ def _taint(toleration: _Members) -> str:
 
 
 def _table(columns: Mapping[str, str], items: Sequence[_Members]) -> list[str]:
-    return _align([list(columns), *([_cell(item.get(key)) for key in columns.values()] for item in items)])
+    rows = _pad([list(columns), *([_cell(item.get(key)) for key in columns.values()] for item in items)])
+    status = list(columns).index("STATUS") if "STATUS" in columns else None
+    return [_line(row, status) for row in rows]
 
 
-def _align(rows: Sequence[Sequence[str]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows)]
-    return ["  ".join(cell.ljust(width) for cell, width in zip(row, widths)).rstrip() for row in rows]
+def _pad(rows: Sequence[Sequence[str]]) -> list[list[str]]:
+    widths = [max(map(len, column)) + 2 for column in zip(*rows)]
+    return [[cell.ljust(width) for cell, width in zip(row, widths)] for row in rows]
+
+
+def _line(cells: Sequence[str], status: int | None) -> str:
+    """`status` is the index of the cell to colour."""
+    text = "".join(cells).rstrip()
+    if status is None:
+        return text
+    before, word = "".join(cells[:status]), cells[status].rstrip()
+    return marked(before, word, text[len(before + word) :])
 
 
 def _cell(value: object) -> str:

@@ -10,6 +10,7 @@ from typing import TextIO
 
 from .._errors import DiscoveryError
 from .._text import printable
+from . import colour
 
 
 def show(lines: Iterable[str]) -> None:
@@ -33,8 +34,9 @@ def warn(message: str) -> None:
 
 
 def tell(message: str) -> None:
+    kind, colon, rest = message.partition(":")  # such as "error" or "warning"
     try:
-        _write(sys.stderr, [f"tpu-discovery: {message}"])
+        _write(sys.stderr, [colour.marked("tpu-discovery: ", kind, colon + rest)])
     except OSError:
         _discard(sys.stderr)
 
@@ -60,7 +62,8 @@ def _discard(stream: TextIO) -> None:
 def _write(stream: TextIO | None, lines: Iterable[str]) -> None:
     if stream is None:  # the program was started with this descriptor closed
         return
-    text = "".join(f"{printable(line)}\n" for line in lines)
+    in_colour = colour.suits(stream)
+    text = "".join(f"{colour.render(line, in_colour=in_colour)}\n" for line in lines)
     encoding = stream.encoding or "utf-8"
     stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
     stream.flush()

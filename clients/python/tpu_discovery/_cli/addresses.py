@@ -1,0 +1,95 @@
+"""The commands that print where a TPU is: `master`, `endpoints`, `cluster-spec` and `wait`."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import math
+
+from .._cluster_spec import cluster_spec
+from .._errors import InvalidRequest
+from .._host_lists import GRPC
+from .._results import Resolution
+from . import flags, terminal
+from .flags import Subparsers
+
+
+def _address_command(
+    subparsers: Subparsers, name: str, summary: str, run: flags.Run, wait: float | None = None
+) -> argparse.ArgumentParser:
+    parser = flags.add_command(subparsers, name, summary, run)
+    flags.add_name(parser)
+    flags.add_resolve_options(parser, wait=wait)
+    return parser
+
+
+def add_master(subparsers: Subparsers) -> None:
+    _address_command(subparsers, "master", "print the grpc:// address of a TPU's first worker", _master)
+
+
+def _master(args: argparse.Namespace) -> int:
+    master = flags.resolve(args).master
+    if args.json:
+        terminal.show_json({"master": master})
+    else:
+        terminal.show([master])
+    return 0
+
+
+def add_endpoints(subparsers: Subparsers) -> None:
+    parser = _address_command(subparsers, "endpoints", "print each worker's host:port, in order", _endpoints)
+    parser.add_argument(
+        "--format", choices=("text", "grpc"), help="one a line (the default), or TensorFlow's comma list"
+    )
+
+
+def _endpoints(args: argparse.Namespace) -> int:
+    if args.json and args.format:
+        raise InvalidRequest("--json and --format each choose the output. Give one.")
+    found = flags.resolve(args)
+    if args.json:
+        terminal.show_json(members(found))
+    elif args.format == "grpc":
+        terminal.show([",".join(GRPC + endpoint for endpoint in found.endpoints)])
+    else:
+        terminal.show(found.endpoints)
+    return 0
+
+
+def members(found: Resolution) -> dict[str, object]:
+    names = ("name", "generation", "master", "endpoints", "slices", "origin", "age", "stale")
+    return {name: getattr(found, name) for name in names}
+
+
+def add_cluster_spec(subparsers: Subparsers) -> None:
+    summary = "print a TPU's TensorFlow ClusterSpec as JSON"
+    group = _address_command(subparsers, "cluster-spec", summary, _cluster_spec).add_argument_group("jobs")
+    group.add_argument(
+        "--job-name", default="worker", metavar="JOB", help="the workers' job (default: worker)"
+    )
+    group.add_argument("--coordinator-name", metavar="JOB", help="add a job of this name for a coordinator")
+    group.add_argument("--coordinator-address", metavar="HOST:PORT", help="where that coordinator listens")
+
+
+def _cluster_spec(args: argparse.Namespace) -> int:
+    coordinator = {"coordinator_name": args.coordinator_name, "coordinator_address": args.coordinator_address}
+    cluster_spec((), args.job_name, **coordinator)  # an outage must not hide a bad flag
+    terminal.show_json(flags.resolve(args).cluster_spec(args.job_name, **coordinator))
+    return 0
+
+
+def add_wait(subparsers: Subparsers) -> None:
+    _address_command(subparsers, "wait", "wait until a TPU is ready, and print its master", _wait, math.inf)
+
+
+def _wait(args: argparse.Namespace) -> int:
+    from .progress import Progress  # brings in threads, which other commands can do without
+
+    with contextlib.closing(Progress()) as progress:
+        found = flags.ask(args, progress.report)
+    flags.warn_if_stale(found)
+    if args.json:
+        terminal.show_json(members(found))
+    else:
+        terminal.show([found.master])
+    return 0

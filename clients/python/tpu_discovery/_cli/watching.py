@@ -1,0 +1,58 @@
+"""The `watch` command."""
+
+from __future__ import annotations
+
+import argparse
+import time
+
+from .._results import Change
+from . import flags, terminal
+from .addresses import members
+from .colour import marked
+from .flags import Subparsers
+
+
+def add_watch(subparsers: Subparsers) -> None:
+    parser = flags.add_command(
+        subparsers, "watch", "print a line for each change to a TPU, until stopped", _watch
+    )
+    flags.add_name(parser)
+    flags.add_address_options(parser).add_argument(
+        "--since", metavar="GENERATION", help="report a loss if the TPU no longer has this generation"
+    )
+
+
+def _watch(args: argparse.Namespace) -> int:
+    changes = flags.client(args).watch(
+        flags.names(args),
+        since=args.since,
+        **flags.place(args),
+        network=args.network,
+        port=args.port,
+        allow=args.allow,
+    )
+    for change in changes:
+        now = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
+        terminal.show([_change_json(now, change) if args.json else _change_line(now, change)])
+    return 0
+
+
+def _change_line(now: str, change: Change) -> str:
+    found = change.resolution
+    account = f"{found.master} generation {found.generation}" if found else change.error
+    return marked(f"{now} ", change.status, f" {account}")
+
+
+def _change_json(now: str, change: Change) -> str:
+    import json
+
+    found, error = change.resolution, change.error
+    return json.dumps(
+        {
+            "time": now,
+            "status": change.status,
+            "lost": change.lost,
+            "resolution": found and members(found),
+            "error": error and {**error.problem, "code": error.code, "detail": str(error)},
+        }
+    )
