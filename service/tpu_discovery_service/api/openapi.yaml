@@ -200,6 +200,76 @@ paths:
               schema: {type: string}
         <<: *address-errors
 
+  /targets/prometheus:
+    parameters: &target-parameters
+      - $ref: "#/components/parameters/project"
+      - $ref: "#/components/parameters/zone"
+      - $ref: "#/components/parameters/namespace"
+      - $ref: "#/components/parameters/source"
+      - $ref: "#/components/parameters/status"
+      - $ref: "#/components/parameters/accelerator_type"
+      - $ref: "#/components/parameters/label"
+      - $ref: "#/components/parameters/network"
+      - $ref: "#/components/parameters/port"
+      - $ref: "#/components/parameters/wait"
+      - $ref: "#/components/parameters/If-None-Match"
+    get:
+      operationId: prometheusTargets
+      summary: Every worker, for Prometheus's http_sd
+      responses:
+        "200":
+          description: A target for each worker, with `__meta_tpu_*` labels.
+          headers: *headers
+          content:
+            application/json:
+              schema:
+                type: array
+                items:
+                  type: object
+                  required: [targets, labels]
+                  properties:
+                    targets: {$ref: "#/components/schemas/Endpoints"}
+                    labels: {type: object, additionalProperties: {type: string}}
+        <<: &target-errors
+          "304": {$ref: "#/components/responses/NotModified"}
+          "400": {$ref: "#/components/responses/InvalidRequest"}
+          "429": {$ref: "#/components/responses/TooManyWaiters"}
+          "503": {$ref: "#/components/responses/Unavailable"}
+
+  /targets/ansible:
+    parameters: *target-parameters
+    get:
+      operationId: ansibleInventory
+      summary: Every worker, as an Ansible dynamic inventory
+      parameters: &user
+        - name: user
+          in: query
+          description: The ssh user.
+          schema: {type: string, pattern: "^[A-Za-z0-9_][A-Za-z0-9_.@-]{0,63}$"}
+      responses:
+        "200":
+          description: Hosts grouped by TPU, group, zone, type, status and label.
+          headers: *headers
+          content:
+            application/json:
+              schema: {type: object, required: [_meta]}
+        <<: *target-errors
+
+  /targets/ssh-config:
+    parameters: *target-parameters
+    get:
+      operationId: sshConfig
+      summary: Every worker, as ssh configuration
+      parameters: *user
+      responses:
+        "200":
+          description: A `Host` for each worker.
+          headers: *headers
+          content:
+            text/plain:
+              schema: {type: string}
+        <<: *target-errors
+
   /whoami:
     get:
       operationId: whoami

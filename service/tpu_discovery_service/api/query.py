@@ -88,9 +88,12 @@ class Query:
         self.choice("source", _SOURCES)
         return Place(**{name: self.word(name) for name in PLACE})
 
+    def external(self) -> bool:
+        return self.choice("network", ("internal", "external")) == "external"
+
     def terms(self) -> Terms:
         return Terms(
-            external=self.choice("network", ("internal", "external")) == "external",
+            external=self.external(),
             port=self.port("port"),
             allow=self.statuses("allow", (Status.UNHEALTHY, Status.NOT_READY)),
             max_age=self.seconds("max_age"),

@@ -1,0 +1,103 @@
+"""Workers as Prometheus, Ansible and ssh take them. No name or label can break out of its field."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from tpu_discovery._addresses import join_endpoint
+
+from ..fleet.scope import Place
+from ..fleet.targets import Target
+from ..fleet.tpu import Tpu, digest
+
+
+def prometheus(targets: Sequence[Target], port: int | None) -> list[dict[str, object]]:
+    return [
+        {
+            "targets": [join_endpoint(each.address, port or each.tpu.workers[each.worker].port)],
+            "labels": {f"__meta_tpu_{name}": str(value) for name, value in _facts(each).items()}
+            | {f"__meta_tpu_label_{_identifier(key)}": value for key, value in each.tpu.labels},
+        }
+        for each in targets
+    ]
+
+
+def ansible(targets: Sequence[Target], port: int | None, user: str | None) -> dict[str, object]:
+    groups: dict[str, dict[str, None]] = defaultdict(dict)
+    variables = {}
+    for (stem, host), target in zip(_names(targets), targets, strict=True):
+        for group in _groups(target.tpu, stem):
+            groups[_identifier(group)][host] = None
+        connection = {"ansible_host": target.address, "ansible_port": port, "ansible_user": user}
+        facts = {f"tpu_{name}": _inert(value) for name, value in _facts(target).items()}
+        labels = {_identifier(key): _inert(value) for key, value in target.tpu.labels}
+        variables[host] = {k: v for k, v in connection.items() if v} | facts | {"tpu_labels": labels}
+    return {"_meta": {"hostvars": variables}} | {
+        name: {"hosts": list(hosts)} for name, hosts in sorted(groups.items())
+    }
+
+
+def ssh_config(targets: Sequence[Target], port: int | None, user: str | None) -> Iterator[str]:
+    yield "# tpu-discovery"
+    for (_, host), target in zip(_names(targets), targets, strict=True):
+        yield from ("", f"Host {host}", f"    HostName {target.address}")
+        # Addresses are reused, so a host key is remembered for this worker of this very TPU.
+        yield f"    HostKeyAlias {host}.{target.tpu.generation}"
+        yield from (f"    {key} {value}" for key, value in (("Port", port), ("User", user)) if value)
+
+
+def _facts(target: Target) -> dict[str, str | int]:
+    tpu = target.tpu
+    facts = {
+        "name": tpu.name,
+        "worker": target.worker,
+        "zone": tpu.zone,
+        "type": tpu.accelerator_type,
+        "project": tpu.project,
+        "namespace": tpu.namespace,
+        "group": tpu.group,
+        "source": tpu.source,
+        "status": tpu.status.value,
+    }
+    return {name: value for name, value in facts.items() if value is not None}
+
+
+def _groups(tpu: Tpu, stem: str) -> Iterator[str]:
+    named = {
+        "tpu": stem,
+        "group": tpu.group,
+        "zone": tpu.zone,
+        "type": tpu.accelerator_type,
+        "status": tpu.status,
+    }
+    yield from (f"{kind}_{value}" for kind, value in named.items() if value)
+    yield from (f"label_{key}_{value}" for key, value in tpu.labels)
+
+
+def _names(targets: Sequence[Target]) -> list[tuple[str, str]]:
+    """For each target, a name for its TPU and one for itself.
+
+    TPUs whose names are equal, or become so when made safe, each get a suffix: under one name, a command
+    meant for one would run on the other.
+    """
+    rivals: dict[str, set[tuple[Place, str]]] = defaultdict(set)
+    for tpu in {id(each.tpu): each.tpu for each in targets}.values():
+        rivals[_identifier(tpu.name).lower()].add((Place.of(tpu), tpu.name))
+
+    def stem(tpu: Tpu) -> str:
+        safe = re.sub(r"^-|[^A-Za-z0-9_.-]", "_", tpu.name)
+        alone = len(rivals[_identifier(tpu.name).lower()]) == 1
+        return safe if alone else f"{safe}.{digest(Place.of(tpu), tpu.name)[:6]}"
+
+    stems = {id(each.tpu): stem(each.tpu) for each in targets if each.worker == 0}
+    named = ((stems.get(id(each.tpu)) or stem(each.tpu), each.worker) for each in targets)
+    return [(name, f"{name}-w{worker}") for name, worker in named]
+
+
+def _identifier(text: str) -> str:
+    return re.sub(r"[^A-Za-z0-9_]", "_", text)
+
+
+def _inert(value: str | int) -> object:
+    """Ansible would run `{{ ... }}` in a variable as a template, unless the value is marked like this."""
+    return {"__ansible_unsafe": value} if isinstance(value, str) and re.search(r"[{#]", value) else value
