@@ -3,6 +3,7 @@
 import base64
 import http.client
 import json
+import signal
 import ssl
 from ipaddress import ip_network
 
@@ -159,6 +160,12 @@ def test_forwarded_for_counts_only_from_a_trusted_proxy(guarded, peer, forwarded
     assert json.loads(body).get("name") == ("train" if status == 200 else None)
 
 
+def test_a_trailer_does_not_pass_for_a_header(guarded):
+    rig = guarded(networks=["192.0.2.0/24"], proxies=["127.0.0.1"])
+    headers = {"X-Forwarded-For": "198.51.100.1", "Transfer-Encoding": "chunked"}
+    assert rig.get(MASTER, headers=headers, body=b"0\r\nX-Forwarded-For: 192.0.2.7\r\n\r\n").status == 403
+
+
 def test_a_trusted_proxy_gives_the_scheme_of_the_root_url(guarded):
     rig, headers = guarded(proxies=["127.0.0.5"]), {"X-Forwarded-Proto": "https"}
     roots = [
@@ -175,10 +182,10 @@ def test_refusals_are_counted(guarded):
 
 
 def test_tls_with_a_token_and_a_renewed_certificate(tmp_path, token_file):
-    def issue():
+    def issue(key_type):
         authority = trustme.CA()
         authority.cert_pem.write_to_path(tmp_path / "ca")
-        leaf = authority.issue_cert("127.0.0.1")
+        leaf = authority.issue_cert("127.0.0.1", key_type=key_type)
         leaf.cert_chain_pems[0].write_to_path(tmp_path / "cert")
         leaf.private_key_pem.write_to_path(tmp_path / "key")
         return ssl.create_default_context(cadata=authority.cert_pem.bytes().decode())
@@ -191,7 +198,7 @@ def test_tls_with_a_token_and_a_renewed_certificate(tmp_path, token_file):
         with connection.getresponse() as response:
             return response.status
 
-    old = issue()
+    old = issue(trustme.KeyType.ECDSA)
     with Service(
         "--demo", "--token-file", token_file, "--tls-cert", tmp_path / "cert", "--tls-key", tmp_path / "key"
     ) as service:
@@ -206,8 +213,10 @@ def test_tls_with_a_token_and_a_renewed_certificate(tmp_path, token_file):
             Client(service.url, ca_file=token_file)
         (tmp_path / "key").write_text("half of a renewal")
         eventually(lambda: service.events("tls_failed"))
-        assert status(old) == 200
-        new = issue()
+        service.process.send_signal(signal.SIGHUP)
+        eventually(lambda: len(service.events("listening")) == 2)
+        assert {status(old) for _ in range(100)} == {200}
+        new = issue(trustme.KeyType.RSA)
         eventually(lambda: service.events("tls_reloaded"))
         assert status(new) == 200
     assert not any(word in "".join(service.lines) for word in ("first", "SECRET", "Traceback"))

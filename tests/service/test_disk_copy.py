@@ -94,12 +94,27 @@ def test_age_carries_over_and_still_expires(boot, cloud, folder, clocks):
 
 def test_an_unchanged_listing_renews_the_age_without_rewriting_the_copy(boot, cloud, folder):
     rig = boot()
+    (copy,), (stamp,) = folder.glob("*.json"), folder.glob("*.stamp")
+    written, stamped = copy.stat().st_ino, stamp.read_bytes()
+    rig.refresh()
+    assert (copy.stat().st_ino, stamp.read_bytes() != stamped) == (written, True)
+    stamped = stamp.read_bytes()
     shift(folder, wall=-1000)
+    stamp.write_bytes(stamped)
+    cloud.fail(503)
+    assert boot().get(MASTER).status == 200
+
+
+def test_a_copy_that_was_overwritten_by_an_older_one_is_put_right(boot, cloud, folder):
+    rig = boot()
     (copy,) = folder.glob("*.json")
-    written = copy.read_bytes()
+    older = copy.read_bytes()
+    cloud.delete(TRAIN)
+    rig.refresh()
+    copy.write_bytes(older)
     rig.refresh()
     cloud.fail(503)
-    assert (copy.read_bytes(), boot().get(MASTER).status) == (written, 200)
+    assert boot().get(MASTER).status == 503
 
 
 def test_an_unreachable_zone_keeps_its_own_age(boot, cloud):

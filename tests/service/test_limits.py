@@ -6,10 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import pytest
+import trustme
 
-from tests.running import eventually, metric
+from tests.running import Service, eventually, metric
 from tests.service.rig import cloud_source, node_name
 from tpu_discovery_service.front.answers import ERROR_BYTES
+from tpu_discovery_service.front.tls import Certificate
 
 MASTER = "/tpus/train/master"
 
@@ -84,3 +86,46 @@ def test_healthz_fails_when_a_refresh_is_stuck(emulator, cloud, start):
     assert rig.get("/healthz").status == 200
     rig.now += 81  # its deadline and a minute more
     assert rig.get("/healthz").status == 503
+
+
+def test_at_the_connection_limit_the_idle_make_way_for_newcomers(emulator, start):
+    rig = start(cloud_source(emulator.grpc_url), max_connections=20).refresh()
+    request = f"GET {MASTER} HTTP/1.1\r\n\r\n".encode()
+    with ExitStack() as stack:
+        for _ in range(20):
+            idle = stack.enter_context(socket.create_connection(rig.address, timeout=30))
+            idle.sendall(request)
+            idle.recv(1000)
+        for newcomer in [
+            stack.enter_context(socket.create_connection(rig.address, timeout=30)) for _ in range(10)
+        ]:
+            newcomer.sendall(request)
+            assert newcomer.recv(1000).startswith(b"HTTP/1.1 200")
+
+
+def test_connections_count_before_their_tls_handshake(emulator, start, tmp_path):
+    trustme.CA().issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(tmp_path / "pem")
+    certificate = Certificate(tmp_path / "pem", tmp_path / "pem")
+    rig = start(cloud_source(emulator.grpc_url), max_connections=20, certificate=certificate)
+    with ExitStack() as stack:
+        silent = [stack.enter_context(socket.create_connection(rig.address)) for _ in range(100)]
+        assert eventually(lambda: sum(map(is_open, silent)) <= 20, timeout=8)
+
+
+def test_a_drain_answers_requests_that_have_begun():
+    with Service("--demo") as service, ExitStack() as stack:
+        address = ("127.0.0.1", int(service.url.rpartition(":")[2]))
+        new, half, idle = (
+            stack.enter_context(socket.create_connection(address, timeout=30)) for _ in range(3)
+        )
+        request = b"GET /tpus/demo-v4-32/master HTTP/1.1\r\n\r\n"
+        half.sendall(request[:10])
+        idle.sendall(request)
+        idle.recv(1000)
+        service.process.terminate()
+        assert idle.recv(1000) == b""
+        new.sendall(request)
+        half.sendall(request[10:])
+        for reply in (new.makefile("rb").read(), half.makefile("rb").read()):
+            assert b"Connection: close" in reply
+            assert reply.endswith(b"grpc://192.0.2.2:8470\n")

@@ -48,7 +48,7 @@ def ssh_config(targets: Sequence[Target], port: int | None, user: str | None) ->
 
 def _facts(target: Target) -> dict[str, str | int]:
     tpu = target.tpu
-    facts = {
+    facts: dict[str, str | int | None] = {
         "name": tpu.name,
         "worker": target.worker,
         "zone": tpu.zone,

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
@@ -22,8 +23,8 @@ _States = tuple[ScopeState, ...]
 class DiskCopy:
     """For the scope's own thread. Nothing is raised: a copy is worth having, but never worth an outage.
 
-    The copy is rewritten only when its content changes. A small stamp beside it says when that content was
-    last listed.
+    The copy is rewritten only when its content changes, or something else has changed the file. A small
+    stamp beside it says when that content was last listed.
     """
 
     def __init__(self, folder: Path, scope: Scope) -> None:
@@ -41,9 +42,10 @@ class DiskCopy:
         content = [(state.scope, state.listing and state.listing.digest) for state in states]
         listed = Moment.ago(now - whole.started)
         try:
-            if self._saved is None or self._saved[0] != content or not self._path.exists():
+            if self._saved is None or self._saved[0] != (content, private_files.identity(self._path)):
                 self._saved = None
-                self._saved = content, self._write(whole, states[1:], listed, now)
+                header = self._write(whole, states[1:], listed, now)
+                self._saved = (content, private_files.identity(self._path)), header
             private_files.write(
                 self._stamp, copy_format.encode(replace(self._saved[1], listed=listed)), durable=False
             )
@@ -56,6 +58,8 @@ class DiskCopy:
         """The states as they were saved, if they are sound and young enough to be served."""
         try:
             header, body = self._read()
+            if not os.access(self._path.parent, os.W_OK):
+                raise ValueError("its folder cannot be written, so it may lack a later change")
             whole = _listing(body.tpus, self._last_listed(header), now, body.node_pools)
             zones = [self._zone_state(zone, now) for zone in body.zones]
         except (FileNotFoundError, NotADirectoryError):
@@ -99,7 +103,7 @@ class DiskCopy:
             present = {tpu.digest for state in states for tpu in state.listing or ()}
             saved = (*body.tpus, *(tpu for zone in body.zones for tpu in zone.tpus))
             if any(tpu.digest not in present and tpu.addresses for tpu in saved):
-                self._path.unlink()
+                private_files.destroy(self._path)
         if not self.failing:
             cause = f"Cannot save {self._scope.name} in {self._path.parent} ({error.strerror})"
             fix = "A restart during an outage may have no answers. Check --state-dir."

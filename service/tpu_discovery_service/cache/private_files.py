@@ -37,6 +37,22 @@ def read(path: Path) -> bytes:
         return file.read()
 
 
+def identity(path: Path) -> tuple[int, int, int] | None:
+    """Differs once the file has been replaced or edited."""
+    try:
+        status = path.stat()
+    except FileNotFoundError:
+        return None
+    return status.st_ino, status.st_size, status.st_ctime_ns
+
+
+def destroy(path: Path) -> None:
+    try:
+        path.unlink()
+    except PermissionError:  # the folder is not writable, but the file may be
+        os.truncate(path, 0)
+
+
 def remove_drafts(path: Path) -> None:
     """Those that killed processes left beside this file."""
     with contextlib.suppress(OSError):

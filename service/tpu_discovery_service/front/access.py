@@ -36,7 +36,10 @@ class Gate:
     def refusal(self, request: Request) -> Answer | None:
         if not self._guarded or self._allowed(self.caller(request)) or self._has_token(request):
             return None
-        return None if request.target.partition(b"?")[0] in self._open_paths else self._refusal
+        return None if self.is_open(request) else self._refusal
+
+    def is_open(self, request: Request) -> bool:
+        return request.target.partition(b"?")[0] in self._open_paths
 
     def caller(self, request: Request) -> str:
         """The nearest address that is not a trusted proxy's. What lies beyond it could be made up."""

@@ -13,7 +13,7 @@ class Patience:
     sending: float = 10  # for a request to arrive in full, or a TLS handshake to end
     idle: float = 75  # between requests; longer than the minute for which most proxies reuse a connection
     reading: float = 30  # for the client to take a reply
-    refused: float = 2  # for the client to stop sending and see a refusal
+    refused: float = 2  # for the client to stop sending and see a refusal, or to finish sending in a drain
 
 
 @dataclass(frozen=True, kw_only=True)

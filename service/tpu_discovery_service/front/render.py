@@ -25,14 +25,15 @@ class Renderer:
         self._policy = policy
         self._threads = ThreadPoolExecutor(_THREADS, thread_name_prefix="render")
         self._probe_thread = ThreadPoolExecutor(1, thread_name_prefix="probe")
-        self._in_flight = {self._threads: 0, self._probe_thread: 0}
+        self._open_thread = ThreadPoolExecutor(1, thread_name_prefix="open")
+        self._in_flight = {self._threads: 0, self._probe_thread: 0, self._open_thread: 0}
         self._busy = too_many(
             f"{policy.max_renders} other answers are being prepared. Try again in a moment."
         )
 
     def render(self, request: Request) -> asyncio.Future[Answer]:
         loop = asyncio.get_running_loop()
-        threads = self._probe_thread if request.target in self._policy.probes else self._threads
+        threads = self._lane(request)
         if self._in_flight[threads] >= self._policy.max_renders:
             refused = loop.create_future()
             refused.set_result(self._busy)
@@ -46,6 +47,12 @@ class Renderer:
     def close(self) -> None:
         for threads in self._in_flight:
             threads.shutdown(wait=False, cancel_futures=True)
+
+    def _lane(self, request: Request) -> ThreadPoolExecutor:
+        """What anyone may ask for queues apart, so that strangers cannot crowd out those with a way in."""
+        if request.target in self._policy.probes:
+            return self._probe_thread
+        return self._open_thread if self._policy.gate.is_open(request) else self._threads
 
     def _landed(self, threads: ThreadPoolExecutor) -> None:
         self._in_flight[threads] -= 1

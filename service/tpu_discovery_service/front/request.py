@@ -17,3 +17,9 @@ class Request:
 
 CLOSE = b"Connection: close\r\n"
 KEEP_ALIVE = b"Connection: keep-alive\r\n"
+
+HEADERS = frozenset(
+    b"authorization connection content-length host if-none-match prefer transfer-encoding "
+    b"x-forwarded-for x-forwarded-proto".split()
+)
+"""Those that the front reads. Others are dropped as they arrive."""

@@ -12,22 +12,21 @@ class Certificate:
         """Raises ValueError."""
         self._files = chain, key
         self._seen = self._stamps()
-        self.context = self._load(ssl.create_default_context(ssl.Purpose.CLIENT_AUTH))
+        self.context = self._load()
 
     def tick(self) -> None:
         if (stamps := self._stamps()) == self._seen:
             return
         self._seen = stamps
         try:
-            # A failed load would leave the live context with half of a pair, so try a spare one first.
-            self._load(ssl.create_default_context(ssl.Purpose.CLIENT_AUTH))
-            self._load(self.context)
+            self.context = self._load()
         except ValueError as error:
             _log.warning("Keeping the old certificate. %s", error, extra={"fields": {"event": "tls_failed"}})
         else:
             _log.info("Reloaded %s", self._files[0], extra={"fields": {"event": "tls_reloaded"}})
 
-    def _load(self, context: ssl.SSLContext) -> ssl.SSLContext:
+    def _load(self) -> ssl.SSLContext:
+        context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
         chain, key = self._files
         try:
             context.load_cert_chain(chain, key, password="")  # with none, OpenSSL would prompt

@@ -19,6 +19,7 @@ from tpu_discovery._addresses import join_endpoint
 from tpu_discovery._errors import InvalidRequest
 
 from ..front.policy import Policy
+from ..front.tls import Certificate
 from ..sources import Source
 from . import logs, tuning
 from .settings import Settings
@@ -36,11 +37,11 @@ _FIRST_LISTING_PATIENCE = 2.0
 def run(settings: Settings) -> None:
     """Serve until a signal ends the process. Raises InvalidRequest if it cannot start."""
     files = open_files(settings)
-    settings.access.load_certificate()
+    certificate = settings.access.load_certificate()  # here, so that a new worker always has a good one
     listener = _listen(settings)
     logs.configure()
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")  # gRPC writes its notes straight to standard error
-    _Application(settings, files, listener).run()
+    _Application(settings, files, certificate, listener).run()
 
 
 def _listen(settings: Settings) -> socket.socket:
@@ -66,9 +67,16 @@ def _end(_: object) -> None:
 
 
 class _Application(BaseApplication):  # type: ignore[misc]
-    def __init__(self, settings: Settings, files: list[Source], listener: socket.socket) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        files: list[Source],
+        certificate: Certificate | None,
+        listener: socket.socket,
+    ) -> None:
         self.settings = settings
         self._files = files
+        self._certificate = certificate
         self.stack = ExitStack()
         self._listener = listener
         super().__init__()
@@ -98,7 +106,7 @@ class _Application(BaseApplication):  # type: ignore[misc]
         sources = [*open_upstreams(self.settings, self.stack), *self._files]
         settings = self.settings
         waiters, connections = tuning.make_room(settings.max_waiters)
-        gate, certificate = settings.access.open_gate(OPEN_PATHS), settings.access.load_certificate()
+        gate, certificate = settings.access.open_gate(OPEN_PATHS), self._certificate
         policy = Policy(max_waiters=waiters, max_connections=connections, gate=gate, certificate=certificate)
         replica = Replica(sources, settings.timing, policy, settings.state_dir)
         tuning.favour_latency()
