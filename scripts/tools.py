@@ -35,6 +35,17 @@ def debian(prefix: Path, package: str) -> None:
     (prefix / "bin").symlink_to("usr/bin")
 
 
+def browser(prefix: Path, package: str) -> None:
+    """The machine's browser, or else Debian's. It needs too many libraries to be merely unpacked."""
+    if not shutil.which(package):
+        if os.geteuid() != 0 or not shutil.which("apt-get"):
+            sys.exit(f"The page's tests need {package} on PATH. On Debian: sudo apt-get install {package}")
+        _update_apt()
+        _run("apt-get", "-qqy", "install", "--no-install-recommends", package, "fonts-dejavu-core")
+    (prefix / "bin").mkdir(parents=True)
+    (prefix / "bin" / package).symlink_to(shutil.which(package) or sys.exit(f"{package} is not on PATH."))
+
+
 def _update_apt() -> None:
     if not shutil.which("apt-get"):
         sys.exit("Some test programs come from Debian's packages. Run this on Debian or Ubuntu.")
@@ -70,6 +81,7 @@ _CONTROL_PLANE = {
 GROUPS = {
     "interop": {
         **_CONTROL_PLANE,
+        "chromium": (browser, "chromium"),
         "docker-compose": (conda, "docker-compose=5"),
         "ansible": (pip, "ansible-core==2.19.15"),
         "openssh": (debian, "openssh-client"),
@@ -102,7 +114,8 @@ def install(group: str) -> None:
     for name, (installer, *arguments) in GROUPS[group].items():
         prefix, wanted = TOOLS / name, " ".join([installer.__name__, *arguments])
         stamp = prefix / ".installed"
-        if stamp.exists() and stamp.read_text() == wanted:
+        vanished = installer is browser and not (prefix / "bin" / name).exists()  # it lives outside .tools
+        if stamp.exists() and stamp.read_text() == wanted and not vanished:
             continue
         print(f"Installing .tools/{name} ({wanted})", flush=True)
         shutil.rmtree(prefix, ignore_errors=True)

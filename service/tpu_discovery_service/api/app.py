@@ -10,6 +10,7 @@ from ..cache.refresher import Refresher
 from . import google_v1, node_pools, operations, targets, tpus, workers
 from .basis import note
 from .fleet_metrics import FleetMetrics
+from .page import views
 from .problems import RETRY_AFTER, handle_errors
 
 OPEN_PATHS = (
@@ -33,7 +34,7 @@ def create_app(refresher: Refresher, registry: CollectorRegistry) -> Flask:
     app.config[RETRY_AFTER] = str(math.ceil(refresher.store.snapshot.timing.refresh))
     app.before_request(_note_route)
     handle_errors(app)
-    for routes in (tpus, targets, workers, node_pools, google_v1):
+    for routes in (tpus, targets, workers, node_pools, google_v1, views):
         app.register_blueprint(routes.blueprint(refresher))
     app.register_blueprint(operations.blueprint(refresher, registry))
     registry.register(FleetMetrics(refresher.store))

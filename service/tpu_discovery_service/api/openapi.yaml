@@ -451,6 +451,89 @@ paths:
             application/json:
               schema: {type: object}
 
+  /:
+    get:
+      operationId: fleetPage
+      summary: The fleet, as a page for people
+      parameters:
+        - name: q
+          in: query
+          description: Words to find in names, places, types, states and labels; or a worker's whole address.
+          schema: {type: string, maxLength: 300}
+        - {name: status, in: query, schema: {type: string, enum: ["", ready, unhealthy, not_ready, gone]}}
+        - {name: zone, in: query, schema: {type: string}}
+        - {name: accelerator_type, in: query, schema: {type: string}}
+        - name: sort
+          in: query
+          description: A column. A minus sign reverses the order.
+          schema:
+            type: string
+            default: name
+            enum: [name, -name, status, -status, type, -type, chips, -chips, workers, -workers, zone, -zone,
+                   created, -created]
+        - &page
+          name: page
+          in: query
+          description: Which hundred rows, counting from 1. The nearest page stands in for one out of range.
+          schema: {type: integer, minimum: 0, maximum: 999999999}
+      responses:
+        "200":
+          description: The page.
+          content: &html
+            text/html:
+              schema: {type: string}
+        "400": {$ref: "#/components/responses/InvalidRequest"}
+        "503": {description: The page says which scopes cannot be read., content: *html}
+
+  /fleet/{name}:
+    get:
+      operationId: tpuPage
+      summary: One TPU or group, as a page for people
+      parameters:
+        - $ref: "#/components/parameters/name"
+        - $ref: "#/components/parameters/project"
+        - $ref: "#/components/parameters/zone"
+        - $ref: "#/components/parameters/namespace"
+        - $ref: "#/components/parameters/source"
+        - *page
+      responses:
+        "200": {description: "The page, in any state.", content: *html}
+        "400":
+          description: A bad name or parameter.
+          content: &html-or-problem
+            <<: *html
+            application/problem+json:
+              schema: {$ref: "#/components/schemas/Problem"}
+        "404": {description: No such TPU. The page links to near matches., content: *html-or-problem}
+        "409": {description: The name is in several places. The page links to each., content: *html}
+        "503": {description: The page says which scopes cannot be read., content: *html}
+
+  /reference:
+    get:
+      operationId: referencePage
+      summary: This document, as a page for people
+      responses:
+        "200": {description: The page., content: *html}
+
+  /static/{file}:
+    get:
+      operationId: pageAsset
+      summary: The pages' stylesheet, script and icon
+      parameters:
+        - {name: file, in: path, required: true, schema: {type: string, enum: [page.css, page.js, icon.svg]}}
+      responses:
+        "200":
+          description: The file.
+          content:
+            text/css: {schema: {type: string}}
+            text/javascript: {schema: {type: string}}
+            image/svg+xml: {schema: {type: string}}
+        "404":
+          description: No such file.
+          content:
+            application/problem+json:
+              schema: {$ref: "#/components/schemas/Problem"}
+
 components:
   securitySchemes:
     token: {type: http, scheme: bearer, description: "A line of `--token-file`."}

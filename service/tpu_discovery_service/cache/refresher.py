@@ -10,6 +10,7 @@ from ..fleet.scope import Kind, Scope
 from ..fleet.snapshot import Timing
 from ..sources import Source
 from .disk import DiskCopy
+from .history import History
 from .poller import Poller
 from .report import Report
 from .store import Store
@@ -25,7 +26,8 @@ class Refresher:
         state_dir: Path | None = None,
     ) -> None:
         self.store = Store([source.scope for source in sources], timing, clock)
-        report = Report(registry)
+        self.history = History(self.store)
+        report = Report(registry, self.history)
         self.pollers = {
             source.scope: Poller(source, self.store, report, _copy(state_dir, source.scope))
             for source in sources

@@ -1,4 +1,4 @@
-"""The log lines and metrics of refreshes."""
+"""The log lines, metrics and history of refreshes."""
 
 import logging
 
@@ -9,6 +9,7 @@ from ..fleet.finding import Code
 from ..fleet.listing import ScopeState
 from ..fleet.refusals import trouble
 from ..fleet.scope import Scope
+from .history import History
 
 _log = logging.getLogger(__name__)
 
@@ -16,7 +17,8 @@ _States = tuple[ScopeState, ...]
 
 
 class Report:
-    def __init__(self, registry: CollectorRegistry) -> None:
+    def __init__(self, registry: CollectorRegistry, history: History) -> None:
+        self._history = history
         self._calls = Counter(
             "tpu_discovery_upstream_calls",
             "Attempts to list a scope. One may take several pages.",
@@ -51,6 +53,7 @@ class Report:
         for code in (Code.UNAVAILABLE, Code.UPSTREAM_DENIED):
             failed = whole.failure is not None and trouble(whole)[0] is code
             self._errors.labels(whole.scope.name, code.value).inc(failed)
+        self._history.observe()
         _log_failures(before, after)
         _log_tpus(before, after)
 

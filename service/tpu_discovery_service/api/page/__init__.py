@@ -1,0 +1,1 @@
+"""The pages for people: the fleet, each TPU, and the API reference."""

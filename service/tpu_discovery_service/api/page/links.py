@@ -1,0 +1,34 @@
+"""The URLs that the pages point to."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from urllib.parse import quote, urlencode
+
+from ...fleet.scope import Place
+from ...fleet.tpu import Tpu
+
+
+def url(path: str, parameters: Mapping[str, object]) -> str:
+    query = urlencode({name: value for name, value in parameters.items() if value})
+    return f"{path}?{query}" if query else path
+
+
+def page(name: str, place: Place, number: int = 1) -> str:
+    return url(f"/fleet/{quote(name, safe=',')}", vars(place) | {"page": number if number > 1 else None})
+
+
+def api(name: str, place: Place, route: str = "") -> str:
+    return url(f"/tpus/{quote(name, safe=',')}{route}", vars(place))
+
+
+def lasting(place: Place) -> Place:
+    """In a cluster a slice may change its zone, and a group may span several."""
+    return replace(place, zone=None) if place.namespace else place
+
+
+def tpu(one: Tpu) -> str:
+    return page(one.name, lasting(Place.of(one)))
+
+
+def group(member: Tpu) -> str:
+    return page(member.group or member.name, lasting(Place.of(member)))

@@ -1,0 +1,94 @@
+"""What the pages ask of a snapshot. No answer holds an age, so the front keeps it until something changes."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from ...cache.history import Event
+from ...fleet.finding import Code, Finding, Refusal
+from ...fleet.listing import ScopeState
+from ...fleet.lookup import look_up
+from ...fleet.refusals import trouble
+from ...fleet.scope import Place
+from ...fleet.selection import Selection
+from ...fleet.snapshot import Snapshot, excuse
+from ...fleet.tpu import Tpu
+from ..problems import Refused
+
+# The history is written just after its snapshot is published, so a kept page looks at it again this often.
+_RECHECK = 1.0
+
+
+@dataclass(frozen=True)
+class ScopeLine:
+    name: str
+    freshness: str
+    denied: bool
+    trouble: str | None
+
+
+@dataclass(frozen=True)
+class Fleet:
+    tpus: Callable[[], list[Tpu]]
+    """Deferred, like `counts`: checking a kept page must not cost a pass over the fleet."""
+    counts: Callable[[], list[int | None]]
+    """For each scope."""
+    scopes: tuple[ScopeLine, ...]
+    events: tuple[Event, ...]
+    incomplete: bool
+    """A scope that could hold TPUs has no listing to serve."""
+
+
+@dataclass(frozen=True)
+class One:
+    name: str
+    place: Place
+    outcome: Selection | Refused
+    scopes: tuple[ScopeLine, ...]
+    events: tuple[Event, ...]
+
+
+def about_fleet(snapshot: Snapshot, now: float, events: tuple[Event, ...]) -> Finding[Fleet]:
+    states = snapshot.covering(Place())
+    readable = [state for state in states if snapshot.usable(state, now)]
+    blocking, _ = excuse([state for state in states if not snapshot.usable(state, now)], readable)
+    listings = [snapshot.usable(state, now) for state in snapshot.states]
+    fleet = Fleet(
+        tpus=lambda: list(snapshot.tpus(now)),
+        counts=lambda: [listing.count if listing else None for listing in listings],
+        scopes=_lines(snapshot, now, snapshot.states),
+        events=events,
+        incomplete=bool(blocking),
+    )
+    digests = tuple(state.listing and state.listing.digest for state in snapshot.states)
+    # Each change replaces the newest event, which so stands for them all.
+    return Finding(fleet, (digests, fleet.scopes, events[:1]), readable, until=now + _RECHECK)
+
+
+def about_one(
+    snapshot: Snapshot, now: float, events: Sequence[Event], names: Sequence[str], place: Place
+) -> Finding[One]:
+    """It asks for no early refresh: a tab left open on a gone TPU would do so at every poll."""
+    found = look_up(snapshot, now, names, place)
+    outcome = Refused(found.outcome, found.rests_on) if isinstance(found.outcome, Refusal) else found.outcome
+    states = snapshot.covering(place)
+    own = tuple(event for event in events if _concerns(event, names, place))
+    one = One(",".join(names), place, outcome, _lines(snapshot, now, states), own)
+    content = found.key, found.hints, one.scopes, own[:1]
+    return Finding(one, content, found.rests_on, until=now + _RECHECK)
+
+
+def _concerns(event: Event, names: Sequence[str], place: Place) -> bool:
+    tpu = event.tpu
+    return (tpu.name in names or tpu.group in names) and all(
+        wanted in (None, getattr(tpu.place, field)) for field, wanted in vars(place).items()
+    )
+
+
+def _lines(snapshot: Snapshot, now: float, states: Sequence[ScopeState]) -> tuple[ScopeLine, ...]:
+    return tuple(_line(state, snapshot.freshness(state, now)) for state in states)
+
+
+def _line(state: ScopeState, freshness: str) -> ScopeLine:
+    code, words = trouble(state)
+    denied = code is Code.UPSTREAM_DENIED
+    return ScopeLine(state.scope.name, freshness, denied, None if freshness == "fresh" else words)

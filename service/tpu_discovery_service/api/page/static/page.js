@@ -1,0 +1,127 @@
+// Keeps the page up to date, and copies commands. All else works without it.
+"use strict";
+
+(() => {
+  const PAUSE = 2000; // milliseconds between polls
+  const PATIENCE = 8000; // for one request
+  const main = document.querySelector("main");
+  const lost = document.getElementById("lost");
+  const pulse = document.getElementById("pulse");
+  let tag = null;
+  let heard = new Date();
+
+  function write(element, text) {
+    if (element.textContent !== text) element.textContent = text;
+  }
+
+  // Changes only what differs, which leaves scroll, selection and typed text alone.
+  function patch(old, next) {
+    if (old.isEqualNode(next)) return;
+    if (old.nodeName !== next.nodeName || !(old instanceof Element)) return old.replaceWith(next);
+    const chosen = old.value;
+    const filled = old.matches("[data-age], [data-origin]") && next.matches("[data-age], [data-origin]");
+    patchAttributes(old, next);
+    if (!filled) patchChildren(old, next);
+    if (old instanceof HTMLSelectElement) old.value = [...old].some((o) => o.value === chosen) ? chosen : "";
+  }
+
+  function patchAttributes(old, next) {
+    for (const name of old.getAttributeNames()) {
+      if (name !== "open" && !next.hasAttribute(name)) old.removeAttribute(name);
+    }
+    for (const { name, value } of next.attributes) {
+      if (old.getAttribute(name) !== value) old.setAttribute(name, value);
+    }
+  }
+
+  function patchChildren(old, next) {
+    const [have, want] = [[...old.childNodes], [...next.childNodes]];
+    want.forEach((node, index) => (have[index] ? patch(have[index], node) : old.append(node)));
+    have.slice(want.length).forEach((node) => node.remove());
+  }
+
+  // Rows shift as TPUs come and go, and the focus must follow its link.
+  function show(page) {
+    const focused = document.activeElement;
+    const [href, part] = [focused.href, focused.closest("section")];
+    patch(main, page.querySelector("main"));
+    document.title = page.title;
+    if (href && part && !(focused.isConnected && focused.href === href)) {
+      const same = [...part.querySelectorAll("a")].find((link) => link.href === href);
+      if (same) same.focus({ preventScroll: true });
+      else focused.blur();
+    }
+  }
+
+  function duration(seconds) {
+    if (seconds < 120) return `${Math.floor(seconds)} s`;
+    return seconds < 7200 ? `${Math.floor(seconds / 60)} min` : `${Math.floor(seconds / 3600)} h`;
+  }
+
+  function showAges(scopes) {
+    const ages = new Map(scopes.map(({ scope, age }) => [scope, age]));
+    for (const element of main.querySelectorAll("[data-age]")) {
+      const age = ages.get(element.dataset.age) ?? null;
+      write(element, age === null ? "" : `Listed ${duration(age)} ago`);
+    }
+  }
+
+  function showOrigin() {
+    const line = `export TPU_DISCOVERY_URL='${location.origin.replaceAll("'", "'\\''")}'`;
+    for (const element of main.querySelectorAll("[data-origin]")) write(element, line);
+  }
+
+  class Refused extends Error {}
+
+  // From the origin, since fetch rejects a URL that inherits user:password@ from the address bar.
+  async function get(path, headers = {}) {
+    const options = { headers, cache: "no-store", signal: AbortSignal.timeout(PATIENCE) };
+    const response = await fetch(location.origin + path, options);
+    if ([401, 403].includes(response.status)) throw new Refused("It refuses this browser: reload to sign in.");
+    return response;
+  }
+
+  async function refresh() {
+    const response = await get(location.pathname + location.search, tag ? { "If-None-Match": tag } : {});
+    if (response.status !== 304) {
+      const html = response.headers.get("Content-Type")?.startsWith("text/html") ? await response.text() : "";
+      // Looked for before parsing: a proxy's error page is not ours to parse.
+      if (!html.includes(" data-page>")) throw new Refused(`The answer was HTTP ${response.status}.`);
+      show(new DOMParser().parseFromString(html, "text/html"));
+      showOrigin();
+      tag = response.headers.get("ETag");
+    }
+    if (main.querySelector("[data-age]")) showAges((await (await get("/scopes")).json()).scopes);
+  }
+
+  function showContact(error) {
+    if (!error) heard = new Date();
+    const why = error instanceof Refused ? error.message : "It does not answer.";
+    const since = `This page is as it was at ${heard.toLocaleString()}, and keeps trying.`;
+    write(lost, error ? `Lost contact with the service. ${why} ${since}` : "");
+    write(pulse, error ? "offline" : "live");
+    lost.hidden = !error;
+    pulse.className = `badge ${error ? "gone" : "ready"}`;
+    document.title = (error ? "Offline · " : "") + document.title.replace(/^Offline · /, "");
+    if (error) showAges([]);
+  }
+
+  async function poll() {
+    if (!document.hidden) await refresh().then(showContact, showContact);
+    setTimeout(poll, PAUSE);
+  }
+
+  async function copy(button) {
+    const code = button.parentElement.querySelector("code");
+    getSelection().selectAllChildren(code);
+    // Over plain HTTP there is no navigator.clipboard.
+    const written = await navigator.clipboard?.writeText(code.textContent).then(() => true, () => false);
+    write(button, written || document.execCommand("copy") ? "Copied" : "Selected");
+    setTimeout(() => write(button, "Copy"), PAUSE);
+  }
+
+  main.addEventListener("click", ({ target }) => target.matches("[data-copy]") && copy(target));
+  document.documentElement.classList.add("scripted");
+  showOrigin();
+  poll();
+})();

@@ -1,0 +1,101 @@
+"""Searches, filters and sorts the fleet as a URL asks."""
+
+import ipaddress
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+from tpu_discovery._errors import InvalidRequest
+
+from ...fleet.tpu import Status, Tpu
+from ..query import Query
+from . import links
+from .paging import Sheet, sheet
+
+PARAMETERS = ("q", "status", "zone", "accelerator_type", "sort", "page")
+
+_COLUMNS = ("name", "status", "type", "chips", "workers", "zone", "created")
+_WORST_FIRST = tuple(reversed(Status))
+_LONGEST_SEARCH = 300
+_DIGITS = re.compile("[0-9]+")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Choice:
+    """Empty means any, because a form sends its empty fields too."""
+
+    q: str
+    status: str
+    zone: str
+    accelerator_type: str
+    sort: str
+    page: int
+
+    @classmethod
+    def of(cls, query: Query) -> Self:
+        search = query.text("q") or ""
+        if len(search) > _LONGEST_SEARCH:
+            raise InvalidRequest(f"q is too long. Give at most {_LONGEST_SEARCH} characters.")
+        return cls(
+            q=search,
+            status=(query.text("status") and query.choice("status", tuple(Status))) or "",
+            zone=query.text("zone") or "",
+            accelerator_type=query.text("accelerator_type") or "",
+            sort=query.choice("sort", [sign + column for column in _COLUMNS for sign in ("", "-")]) or "name",
+            page=query.count("page") or 1,
+        )
+
+    @property
+    def narrowed(self) -> bool:
+        return bool(self.q or self.status or self.zone or self.accelerator_type)
+
+    def link(self, **changes: object) -> str:
+        """The URL with these changes; on the first page, unless they name another."""
+        wanted = vars(replace(self, page=1)) | changes
+        usual = {"sort": "name", "page": 1}
+        return links.url("/", {name: value for name, value in wanted.items() if value != usual.get(name)})
+
+    def rows(self, tpus: Sequence[Tpu]) -> Sheet[Tpu]:
+        rows = list(filter(self._passes, tpus))
+        for word in dict.fromkeys(self.q.lower().split()):
+            rows = _search(rows, word)
+        rows.sort(key=lambda tpu: (natural(tpu.name), tpu.project or "", tpu.zone or "", tpu.source))
+        column = self.sort.lstrip("-")
+        if self.sort != "name":
+            rows.sort(key=lambda tpu: _key(tpu, column), reverse=self.sort != column)
+        return sheet(rows, self.page)
+
+    def _passes(self, tpu: Tpu) -> bool:
+        return (
+            self.status in ("", tpu.status)
+            and self.zone in ("", tpu.zone)
+            and self.accelerator_type in ("", tpu.accelerator_type)
+        )
+
+
+def natural(text: str) -> str:
+    """A key by which v4-8 comes before v4-32."""
+    return _DIGITS.sub(lambda digits: digits[0].zfill(20), text)
+
+
+def _key(tpu: Tpu, column: str) -> tuple[int, str]:
+    numbers = {"status": _WORST_FIRST.index(tpu.status), "chips": tpu.chips, "workers": len(tpu.workers)}
+    if column in numbers:
+        return numbers[column] or 0, ""
+    texts = {"name": tpu.name, "type": tpu.accelerator_type, "zone": tpu.zone}
+    return 0, (tpu.created or "") if column == "created" else natural(texts[column] or "")
+
+
+def _search(tpus: Sequence[Tpu], word: str) -> list[Tpu]:
+    try:
+        address = str(ipaddress.ip_address(word))
+    except ValueError:
+        return [tpu for tpu in tpus if word in _text(tpu)]
+    return [tpu for tpu in tpus if address in tpu.addresses or word in _text(tpu)]
+
+
+def _text(tpu: Tpu) -> str:
+    where = tpu.project, tpu.zone, tpu.namespace, tpu.group
+    what = tpu.name, tpu.state, tpu.health, tpu.accelerator_type, "spot" if tpu.spot else None
+    return " ".join(filter(None, (*where, *what, *map("=".join, tpu.labels)))).lower()
