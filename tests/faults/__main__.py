@@ -50,7 +50,8 @@ def main():
     elif args.kind:
         passed = [_holds(args.kind, args.seed, folder)]
     else:
-        passed = [_holds(_shuffled(KINDS, args.seed), args.seed, folder, _TARGET)]
+        kinds = [*KINDS, *(name for name, kind in KINDS.items() if not kind.restarts)]
+        passed = [_holds(_shuffled(kinds, args.seed), args.seed, folder, _TARGET)]
     if not all(passed):
         sys.exit(f"Failed with seed {args.seed}. The logs and answers are in {folder}.")
     shutil.rmtree(folder)
