@@ -11,6 +11,8 @@ def configure() -> None:
     handler.setFormatter(_Text() if sys.stderr.isatty() else _Json())
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
     logging.getLogger("tpu_discovery_service").setLevel(logging.INFO)
+    # It prints a stack trace for each garbled page, which the scope reports in one line.
+    logging.getLogger("grpc._common").setLevel(logging.CRITICAL)
     logging.captureWarnings(True)
 
 

@@ -7,7 +7,6 @@ metadata:
   namespace: {{ .Release.Namespace | quote }}
   labels: {{- merge (include "tpu-discovery.labels" . | fromYaml) ($monitoring.serviceMonitor.labels | default dict) | toYaml | nindent 4 }}
 spec:
-  jobLabel: app.kubernetes.io/name
   selector:
     matchLabels: {{- include "tpu-discovery.selector" . | nindent 6 }}
   endpoints:
