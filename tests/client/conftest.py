@@ -1,10 +1,15 @@
 import contextlib
 import os
+import shlex
 import socket
+import sys
+from pathlib import Path
 
 import pytest
 
+import tpu_discovery
 from tests.client.stand_ins import StandIn
+from tpu_discovery._cli import main
 
 
 @pytest.fixture
@@ -35,3 +40,21 @@ def setenv(monkeypatch):
             monkeypatch.setenv(name, value)
 
     return set_all
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs a command line in this process; gives the exit code and both streams."""
+    return lambda *arguments: (main(arguments), *capsys.readouterr())
+
+
+@pytest.fixture
+def program(tmp_path, monkeypatch):
+    """Puts the client's `tpu-discovery` on PATH, whether or not it is installed."""
+    (folder := tmp_path / "bin").mkdir()
+    script = folder / "tpu-discovery"
+    script.write_text(f'#!/bin/sh\nexec {shlex.quote(sys.executable)} -m tpu_discovery "$@"\n')
+    script.chmod(0o755)
+    monkeypatch.setenv("PATH", str(folder), prepend=os.pathsep)
+    monkeypatch.setenv("PYTHONPATH", str(Path(tpu_discovery.__file__).parents[1]), prepend=os.pathsep)
+    return str(script)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from ._addresses import split_endpoint
 from ._errors import Ambiguous, Denied, DiscoveryError, Gone, InvalidRequest, NotFound, NotReady, Unavailable
@@ -33,13 +33,20 @@ _LONGEST_DETAIL = 2000
 _AGE = re.compile(r"[0-9]{1,12}")
 
 
-def interpret(read: Callable[[Any, Reply], T], reply: Reply) -> T:
+class Rendering(NamedTuple):
+    """A file for another program, as the service wrote it."""
+
+    text: str
+    age: int
+    stale: bool
+
+
+def interpret(read: Callable[[Any, Reply], T], reply: Reply, *, is_json: bool = True) -> T:
     """Return what `read` makes of a 200. Raise this API's own 4xx as its error, and all else as NoAnswer."""
     try:
-        document = json.loads(reply.body)
         if reply.status == 200:
-            return read(document, reply)
-        error = _problem(document, reply)
+            return read(json.loads(reply.body) if is_json else reply.body.decode(), reply)
+        error = _problem(json.loads(reply.body), reply)
     except (ValueError, RecursionError):
         # Nothing of the reply is quoted: a stranger's page may echo the request, token included.
         kind = "a redirect, which is not followed" if 300 <= reply.status < 400 else "not this API"
@@ -89,6 +96,41 @@ def own_tpu(document: Any, reply: Reply) -> Target:
     if not is_name(name) or not all(each is None or isinstance(each, str) for each in place):
         raise ValueError("not a worker")
     return Target((name,), *place)
+
+
+def scopes(document: Any, reply: Reply) -> list[dict[str, Any]]:
+    found = _items(document, "scopes", dict)
+    for scope in found:
+        _member(scope, "scope", str)
+        if _member(scope, "freshness", str) != "fresh":
+            _member(_member(scope, "error", dict), "detail", str)
+    return found
+
+
+def prometheus_targets(document: Any, reply: Reply) -> Rendering:
+    for group in _items({"groups": document}, "groups", dict):
+        _items(group, "targets", str)
+    return _rendering(reply)
+
+
+def ansible_inventory(document: Any, reply: Reply) -> Rendering:
+    hosts = _member(_member(document, "_meta", dict), "hostvars", dict)
+    for host in hosts:
+        _member(hosts, host, dict)
+    return _rendering(reply)
+
+
+def ssh_config(text: str, reply: Reply) -> Rendering:
+    if text.partition("\n")[0] != "# tpu-discovery" or not text.endswith("\n"):
+        raise ValueError("not a whole ssh_config")
+    return _rendering(reply)
+
+
+def _rendering(reply: Reply) -> Rendering:
+    """The shapes are other programs', and any server may say `[]`. Only the header shows whose this is."""
+    if _cache_status(reply) is None:
+        raise ValueError("not from this service")
+    return Rendering(reply.body.decode(), age(reply), _stale(reply))
 
 
 def _tpu(document: Any) -> Any:

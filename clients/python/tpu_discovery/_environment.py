@@ -70,6 +70,13 @@ class Environment:
             raise Unusable(f"{ENDPOINTS}, {PROCESSES} and {HOSTNAMES} are not set, and {NAME} is no address")
         return _first_usable(target.name, readers)
 
+    def reading(self, variable: str) -> Resolution | Target:
+        """What a variable that is set gives by itself, whether or not another outranks it."""
+        if variable in (PROCESSES, HOSTNAMES):
+            return _first_usable(None, {variable: partial(self._hosts, variable, None, None)})[1]
+        claim = {NAME: self._named, CONFIG: self._configured}.get(variable)
+        return (claim() if claim else None) or self._address(variable, None)
+
     def _address(self, variable: str, port: int | None) -> Resolution:
         try:
             if variable == ENDPOINTS:

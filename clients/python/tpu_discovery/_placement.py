@@ -96,7 +96,7 @@ def place(
     """With no name, a hand-over is the answer and nothing is asked, so an outage cannot split a job."""
     _frameworks.check_settings("jax", coordinator_port, megascale_port)
     if name_text(name) is None and any(os.environ.get(each) for each in (PROCESS_COUNT, PROCESS_ID)):
-        return _amend(_handed_over(os.environ), rank, coordinator_port, megascale_port)
+        return _amend(handed_over(os.environ), rank, coordinator_port, megascale_port)
     return _read(find_worker(client, name, rank, options).variables("jax", coordinator_port, megascale_port))
 
 
@@ -110,7 +110,7 @@ def _internal(
     return client.resolve(name, **internal)
 
 
-def _handed_over(environ: Mapping[str, str]) -> Placement:
+def handed_over(environ: Mapping[str, str]) -> Placement:
     names = (COORDINATOR, PROCESS_COUNT, PROCESS_ID, _frameworks.WORKER_ID, _frameworks.HOSTNAMES)
     try:
         return _read({name: environ[name] for name in (*names, *_frameworks.MEGASCALE) if environ.get(name)})

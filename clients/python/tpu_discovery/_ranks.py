@@ -20,7 +20,7 @@ def slice_sizes(found: Resolution, environ: Mapping[str, str]) -> list[int]:
         raise InvalidRequest(f"{found.master or 'local'!r:.80} has no workers. Give a TPU's name.")
     if found.slices:
         return [each["worker_count"] for each in found.slices]
-    count = _number(environ, SLICE_COUNT) or 1
+    count = whole_number(environ, SLICE_COUNT) or 1
     one_slice = len(environ.get(HOSTNAMES, "").strip(", ").split(",")) == total > 1
     if count > 1 and (total % count or one_slice):
         raise Unavailable(
@@ -63,8 +63,10 @@ def _claim(sizes: Sequence[int], given: int | None, environ: Mapping[str, str]) 
     if given is not None:
         check_rank(given, sum(sizes))
         return "the rank given", {given}
-    worker = _number(environ, WORKER_ID)
-    index = _number(environ, SLICE_ID) if len(sizes) > 1 else None  # one slice of a larger job may run alone
+    worker = whole_number(environ, WORKER_ID)
+    index = (
+        whole_number(environ, SLICE_ID) if len(sizes) > 1 else None
+    )  # one slice of a larger job may run alone
     said = {WORKER_ID: worker, SLICE_ID: index}
     source = " with ".join(f"{name}={value}" for name, value in said.items() if value is not None)
     positions = ((each, within) for each, size in enumerate(sizes) for within in range(size))
@@ -77,7 +79,7 @@ def _claim(sizes: Sequence[int], given: int | None, environ: Mapping[str, str]) 
     return source, ranks
 
 
-def _number(environ: Mapping[str, str], name: str) -> int | None:
+def whole_number(environ: Mapping[str, str], name: str) -> int | None:
     text = environ.get(name, "").strip()
     if text and not re.fullmatch(r"[0-9]{1,9}", text):
         raise InvalidRequest(f"{name} is {text!r:.80}. Set it to a whole number, or unset it.")

@@ -59,16 +59,12 @@ class Resolver:
         if isinstance(target, Resolution):
             self._listener.chose(f"No name was given, so {variable} is the answer. The service is not asked.")
             return target
-        self._listener.chose(
-            f"No name was given, so the service is asked for {target.name!r}, from {variable}."
-        )
+        self._listener.chose(f"No name was given, so {variable} names the TPU: {target.name!r}.")
         # KubeRay and LeaderWorkerSet put names of their own in TPU_NAME.
         return self._ask(target, with_defaults(options, target), wait, may_be_unknown=variable == NAME)
 
     def _resolve_located(self, options: Options, wait: float, why: str) -> Resolution:
-        self._listener.chose(
-            f"No name was given, and {why}. The service is asked who has this machine's addresses."
-        )
+        self._listener.chose(f"No name was given, and {why}. So this machine's addresses are looked up.")
         deadline = time.monotonic() + wait
         try:
             target, options = await_located(self._service, options, deadline, self._listener.waiting)

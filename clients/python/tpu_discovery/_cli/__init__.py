@@ -25,7 +25,6 @@ _INTERRUPTED = 130
 _PIPE_CLOSED = 141
 
 _HELP_FLAGS = ("-h", "--help")
-_EPILOG = "exit codes: 2 usage or ambiguous, 3 not found, 4 not ready, 5 gone, 6 unavailable, 7 denied"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -58,6 +57,16 @@ class _Parser(argparse.ArgumentParser):
         parsed.after_dashes = args[dashes + 1 :]
         return parsed, unknown
 
+    def format_help(self) -> str:
+        from . import manual
+
+        if self.prog == "tpu-discovery":
+            return manual.overview(self)
+        return super().format_help() + manual.examples(self.prog.partition(" ")[2])
+
+    def print_help(self, file: object = None) -> None:
+        terminal.show(self.format_help().splitlines())  # argparse would hide a failure to write
+
     def error(self, message: str) -> NoReturn:
         raise InvalidRequest(f"{message.rstrip('.')}. See `{self.prog} --help`.")
 
@@ -67,17 +76,25 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _run(argv: list[str]) -> int:
-    parser = _Parser(
-        prog="tpu-discovery", description="Turn a Cloud TPU's name into its endpoints.", epilog=_EPILOG
-    )
-    parser.add_argument("--version", action="version", version=f"tpu-discovery {__version__}")
-    subparsers: Any = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    _add_commands(parser, subparsers, argv[0] if argv else "")
+    if argv[:1] == ["__complete"]:  # what the scripts of `completion` call
+        from .suggestions import suggest
+
+        terminal.show(suggest("".join(argv[1:2]), _build))
+        return 0
+    parser, subparsers = _build(argv[0] if argv else "")
     args, unknown = parser.parse_known_args(argv)
     if unknown:
         subparsers.choices.get(argv[0], parser).error(f"unrecognized arguments: {' '.join(unknown)}")
     status: int = args.run(args)
     return status
+
+
+def _build(first: str) -> tuple[argparse.ArgumentParser, flags.Subparsers]:
+    parser = _Parser(prog="tpu-discovery")
+    parser.add_argument("--version", action="version", version=f"tpu-discovery {__version__}")
+    subparsers: Any = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    _add_commands(parser, subparsers, first)
+    return parser, subparsers
 
 
 def _add_commands(parser: _Parser, subparsers: flags.Subparsers, first: str) -> None:

@@ -19,6 +19,9 @@ BUILT_IN = {
     "env": "launching",
     "exec": "launching",
     "node-pools": "node_pools",
+    "targets": "targets",
+    "doctor": "doctor",
+    "completion": "completion",
 }
 
 

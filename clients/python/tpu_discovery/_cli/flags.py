@@ -15,6 +15,8 @@ from .._results import Description, Resolution, TpuList
 from . import terminal
 
 if TYPE_CHECKING:
+    from .._answers import Rendering
+
     Subparsers = argparse._SubParsersAction[argparse.ArgumentParser]
 else:
     Subparsers = argparse._SubParsersAction
@@ -161,7 +163,7 @@ def keywords(args: argparse.Namespace) -> Keywords:
     )
 
 
-def warn_if_stale(answer: Resolution | Description | TpuList | NodePoolList) -> None:
+def warn_if_stale(answer: Resolution | Description | TpuList | NodePoolList | Rendering) -> None:
     if answer.stale:
         terminal.warn(
             f"This answer is stale: the service cannot refresh a listing that is {answer.age} s old."

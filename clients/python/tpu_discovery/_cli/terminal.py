@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import TextIO
 
 from .._errors import DiscoveryError
@@ -14,13 +14,20 @@ from . import colour
 
 
 def show(lines: Iterable[str]) -> None:
-    try:
+    with _writing_result():
         _write(sys.stdout, lines)
-    except BrokenPipeError:
-        raise
-    except OSError as error:
-        discard_output()
-        raise DiscoveryError(f"Cannot write the result ({error.strerror}).") from error
+
+
+def show_file(text: str) -> None:
+    """Byte for byte, whatever the locale, unless it goes to a terminal."""
+    if sys.stdout is None or sys.stdout.isatty():
+        show(text.splitlines())
+        return
+    with _writing_result():
+        rest = memoryview(text.encode())
+        while rest:  # an unbuffered stream may take only a part
+            rest = rest[sys.stdout.buffer.write(rest) :]
+        sys.stdout.flush()
 
 
 def show_json(value: object) -> None:
@@ -51,6 +58,17 @@ def redraw(line: str) -> None:
 
 def discard_output() -> None:
     _discard(sys.stdout)
+
+
+@contextlib.contextmanager
+def _writing_result() -> Iterator[None]:
+    try:
+        yield
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        discard_output()
+        raise DiscoveryError(f"Cannot write the result ({error.strerror}).") from error
 
 
 def _discard(stream: TextIO) -> None:

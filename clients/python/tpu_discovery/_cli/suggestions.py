@@ -1,0 +1,134 @@
+"""What fits at the end of a half-typed command line, according to the parser that would run it.
+
+The answer has a word on each line, perhaps followed by a space and its meaning; or it is the line `:files`.
+"""
+
+from __future__ import annotations
+
+import argparse
+import itertools
+import re
+import shlex
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from .._client import Client
+from .._errors import DiscoveryError
+from .._names import is_name
+from .._options import ALLOWANCES
+from . import flags, manual
+from .commands import BUILT_IN
+
+_Build = Callable[[str], tuple[argparse.ArgumentParser, flags.Subparsers]]
+_Words = dict[str, str]  # each with its meaning
+
+_FILES = ":files"
+_TIMEOUT = 0.5  # somebody is waiting at the keyboard
+_CURSOR = "\0"  # which no argument can hold
+
+
+class _Typed(NamedTuple):
+    """The finished words after the command."""
+
+    values: dict[str, str]  # of the flags, by destination
+    positionals: list[str]
+    awaiting: argparse.Action | None  # a last flag that has no value yet
+
+
+def suggest(line: str, build: _Build) -> list[str]:
+    try:
+        words = _split(line)
+        found = _fitting(words[1:-1], words[-1], build) if len(words) > 1 else {}
+    except DiscoveryError:  # no such command, or no service
+        return []
+    if _FILES in found:
+        return [_FILES]
+    plain = (word for word in found if re.fullmatch(r"[\w.,=+%/-][\w.,=+%/~-]*", word))  # needs no quotes
+    return [f"{word} {found[word]}".rstrip() for word in plain if word.startswith(words[-1])]
+
+
+def _split(line: str) -> list[str]:
+    """The words from the program's name on. The last is unfinished: it may be empty, or in open quotes."""
+    for closing in ("", "'", '"'):
+        try:
+            words = [word.replace(_CURSOR, "") for word in shlex.split(line + _CURSOR + closing)]
+        except ValueError:
+            continue
+        return list(itertools.dropwhile(re.compile(r"\w+=").match, words))
+    return []
+
+
+def _fitting(before: Sequence[str], word: str, build: _Build) -> _Words:
+    if not before:
+        return _flags(build("--version")[0]) if word.startswith("-") else manual.summaries(build("--help")[0])
+    command, *arguments = before
+    parser = build(command)[1].choices.get(command)
+    if parser is None:
+        return {}
+    if "--" in arguments:
+        return {_FILES: ""}
+    typed = _read(parser, arguments)
+    if typed.awaiting:
+        return _values(typed.awaiting)
+    if word.startswith("-"):
+        return _flag_with_value(parser, word) if "=" in word else _flags(parser)
+    return _positional(parser, command, typed, word)
+
+
+def _read(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> _Typed:
+    values: dict[str, str] = {}
+    positionals: list[str] = []
+    words = iter(arguments)
+    for word in words:
+        flag, equals, joined = word.partition("=")
+        action = parser._option_string_actions.get(flag)
+        if action is None:
+            positionals += [] if word.startswith("-") else [word]
+        elif (value := joined if equals or action.nargs == 0 else next(words, None)) is None:
+            return _Typed(values, positionals, action)
+        else:
+            values[action.dest] = value
+    return _Typed(values, positionals, None)
+
+
+def _flags(parser: argparse.ArgumentParser) -> _Words:
+    actions = parser._option_string_actions.items()
+    return {flag: action.help or "" for flag, action in actions if action.help != argparse.SUPPRESS}
+
+
+def _flag_with_value(parser: argparse.ArgumentParser, word: str) -> _Words:
+    flag = word.partition("=")[0]
+    action = parser._option_string_actions.get(flag)
+    values = _values(action) if action else {}
+    return values if _FILES in values else {f"{flag}={value}": "" for value in values}
+
+
+def _values(action: argparse.Action) -> _Words:
+    if action.metavar in ("FILE", "DIR"):
+        return {_FILES: ""}
+    # --allow takes a comma list too, so its parser has no choices.
+    choices = ALLOWANCES if "--allow" in action.option_strings else action.choices
+    return dict.fromkeys(map(str, choices or ()), "")
+
+
+def _positional(parser: argparse.ArgumentParser, command: str, typed: _Typed, word: str) -> _Words:
+    actions = [action for action in parser._actions if not action.option_strings]
+    left = actions[len(typed.positionals) :] or [each for each in actions[-1:] if each.nargs in ("*", "+")]
+    if not left:
+        return _flags(parser)
+    if command not in BUILT_IN or left[0].dest != "name":
+        return _values(left[0])
+    earlier, comma, _ = word.rpartition(",")
+    taken = {*",".join(typed.positionals).split(","), *earlier.split(",")}
+    names = _names(command, typed.values).items()
+    return {earlier + comma + name: status for name, status in names if is_name(name) and name not in taken}
+
+
+def _names(command: str, values: dict[str, str]) -> _Words:
+    url, ca_file = values.get("url"), values.get("ca_file")
+    with Client(url, timeout=_TIMEOUT, use_proxy="use_proxy" in values, ca_file=ca_file) as client:
+        if command == "node-pools":
+            return {pool["name"]: "" for pool in client.node_pools(cluster=values.get("cluster"))}
+        zone, project, namespace, source = map(values.get, ("zone", "project", "namespace", "source"))
+        tpus = client.list(zone=zone, project=project, namespace=namespace, source=source)
+    return {tpu["name"]: tpu["status"] for tpu in tpus}

@@ -1,0 +1,59 @@
+"""How to reach the service: each setting from its argument, or else from its variable."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Sequence
+
+from ._errors import InvalidRequest
+from ._transport.urls import Url, parse_url
+
+DEFAULT_URL = "http://127.0.0.1:8400"
+
+
+def check_urls(url: str | Sequence[str] | None) -> list[Url]:
+    setting = "url"
+    if url is None or url == "":
+        setting, url = "TPU_DISCOVERY_URL", os.environ.get("TPU_DISCOVERY_URL", "").strip() or DEFAULT_URL
+    if not isinstance(url, Sequence) or not all(isinstance(each, str) for each in url):
+        raise InvalidRequest(f"url must be a string such as {DEFAULT_URL}, or a list of them.")
+    texts = (url if isinstance(url, str) else ",".join(url)).split(",")
+    try:
+        urls = [parse_url(text.strip()) for text in texts if text.strip()] or [parse_url("")]
+    except ValueError as error:
+        raise InvalidRequest(f"{setting} is unusable ({error}). Write it like {DEFAULT_URL}.") from None
+    return list(dict.fromkeys(urls))
+
+
+def check_token(token: str | None) -> str:
+    setting = "token"
+    if token is None:
+        setting, token = "TPU_DISCOVERY_TOKEN", os.environ.get("TPU_DISCOVERY_TOKEN", "")
+    if not isinstance(token, str) or not re.fullmatch(r"[!-~]*", token := token.strip()):
+        raise InvalidRequest(f"{setting} is not a token. Use one word of visible ASCII characters.")
+    return token
+
+
+def check_ca_file(ca_file: object) -> str | None:
+    """A bad file is an error now. Found at the first call, it would look like an outage."""
+    import ssl
+
+    setting = "ca_file"
+    if ca_file is None:
+        setting, ca_file = "TPU_DISCOVERY_CA_FILE", os.environ.get("TPU_DISCOVERY_CA_FILE", "").strip()
+    if not ca_file:
+        return None
+    try:
+        path = os.path.abspath(ca_file)  # type: ignore[call-overload]
+        ssl.create_default_context(cafile=path)
+    except (OSError, TypeError, ValueError) as error:
+        cause = (
+            error.strerror
+            if isinstance(error, OSError) and not isinstance(error, ssl.SSLError)
+            else "not PEM"
+        )
+        raise InvalidRequest(
+            f"{setting} {ca_file!r} is unusable ({cause}). Give a file of PEM certificates."
+        ) from None
+    return str(path)
