@@ -17,10 +17,12 @@ NAMES = (
     "waiters",
     "latency",
     "upstream",
+    "flood",
     "scale",
     "client",
     "launch",
     "kubernetes",
+    "page",
     "size",
 )
 

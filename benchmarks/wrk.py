@@ -23,6 +23,13 @@ local requests = {}
 function init() for i, path in ipairs({PATHS}) do requests[i] = wrk.format("GET", path) end end
 function request() return requests[math.random(#requests)] end
 """
+_UNKNOWN = """
+local count = 0
+function request()
+  count = count + 1
+  return wrk.format("GET", "/tpus/unknown-" .. count .. "/master", {Prefer = "wait=0"})
+end
+"""
 
 
 class Result(NamedTuple):
@@ -32,12 +39,21 @@ class Result(NamedTuple):
 
 def run(url: str, *, paths: Sequence[str] = (), reconnect: bool = False, seconds: int = SECONDS) -> Result:
     """Any error or status other than 2xx and 3xx spoils the run."""
-    with tempfile.NamedTemporaryFile("w", suffix=".lua") as script:
-        script.write(_REPORT + (_AT_RANDOM.replace("PATHS", json.dumps(paths)[1:-1]) if paths else ""))
-        script.flush()
-        flags = ["-t1", "-c64", f"-d{seconds}s", "-s", script.name, *["-H", "Connection: close"] * reconnect]
-        output = subprocess.check_output(pinned(LOAD_CORE, [program("wrk"), *flags, url]), text=True)
-    rate, p99_ms, errors = json.loads(output.splitlines()[-1])
+    script = _AT_RANDOM.replace("PATHS", json.dumps(paths)[1:-1]) if paths else ""
+    rate, p99_ms, errors = _run(url, script, seconds, *["-H", "Connection: close"] * reconnect)
     if errors:
-        raise RuntimeError(f"wrk met {errors} errors:\n{output}")
+        raise RuntimeError(f"wrk met {errors} errors at {url}")
     return Result(rate, p99_ms)
+
+
+def flood(url: str, seconds: int) -> float:
+    """Requests a second, each for a new name that no TPU has."""
+    return _run(url, _UNKNOWN, seconds)[0]
+
+
+def _run(url: str, lua: str, seconds: int, *more: str) -> list[float]:
+    with tempfile.NamedTemporaryFile("w", suffix=".lua") as script:
+        script.write(_REPORT + lua)
+        script.flush()
+        command = [program("wrk"), "-t1", "-c64", f"-d{seconds}s", "-s", script.name, *more, url]
+        return json.loads(subprocess.check_output(pinned(LOAD_CORE, command), text=True).splitlines()[-1])

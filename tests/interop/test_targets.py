@@ -92,6 +92,7 @@ def test_ansible_takes_the_command_as_a_dynamic_inventory(service, tmp_path):
     script.write_text(f'#!/bin/sh\nexec {COMMAND} targets ansible --user trainer --url {service.url} "$@"\n')
     script.chmod(0o755)
     env = environment(ANSIBLE_HOME=str(tmp_path), ANSIBLE_INVENTORY_UNPARSED_FAILED="1", LC_ALL="C.UTF-8")
+    env["PYTHONWARNINGS"] = "ignore"  # of its libraries; Ansible's own warnings still fail the test
 
     def run(program, *arguments):
         command = [tool("ansible", program), "-i", script, *arguments]
