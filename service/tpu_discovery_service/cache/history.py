@@ -22,8 +22,8 @@ class Sighting(NamedTuple):
     status: Status
     state: str
     created: str | None
-    generation: str | None
-    """None while some worker has no address."""
+    generation: str
+    complete: bool
     placeholder: bool
 
 
@@ -85,9 +85,8 @@ def _identity(tpu: Tpu) -> Hashable:
 
 
 def _sighting(tpu: Tpu, *, placeholder: bool) -> Sighting:
-    generation = tpu.generation if tpu.complete else None
-    place = Place.of(tpu)
-    return Sighting(tpu.name, place, tpu.group, tpu.status, tpu.state, tpu.created, generation, placeholder)
+    version = tpu.created, tpu.generation, tpu.complete
+    return Sighting(tpu.name, Place.of(tpu), tpu.group, tpu.status, tpu.state, *version, placeholder)
 
 
 def _differences(before: _Fleet, after: _Fleet) -> Iterator[tuple[str, Sighting]]:
@@ -100,7 +99,8 @@ def _differences(before: _Fleet, after: _Fleet) -> Iterator[tuple[str, Sighting]
 def _kind(old: Sighting | None, new: Sighting) -> str | None:
     if old is None:
         return "appeared"
-    moved = old.generation and new.generation and old.generation != new.generation
+    # The generation also changes as a starting TPU gets its addresses.
+    moved = old.generation != new.generation and new.complete and (old.complete or old.status is Status.GONE)
     if old.placeholder == new.placeholder and (old.created != new.created or moved):
         return "recreated"
     if (old.status, old.state) == (new.status, new.state):

@@ -62,7 +62,7 @@
     const ages = new Map(scopes.map(({ scope, age }) => [scope, age]));
     for (const element of main.querySelectorAll("[data-age]")) {
       const age = ages.get(element.dataset.age) ?? null;
-      write(element, age === null ? "" : `Listed ${duration(age)} ago`);
+      write(element, age === null ? "" : `${duration(age)} old`);
     }
   }
 
@@ -99,7 +99,7 @@
     const why = error instanceof Refused ? error.message : "It does not answer.";
     const since = `This page is as it was at ${heard.toLocaleString()}, and keeps trying.`;
     write(lost, error ? `Lost contact with the service. ${why} ${since}` : "");
-    write(pulse, error ? "offline" : "live");
+    write(pulse, error ? "offline" : "online");
     lost.hidden = !error;
     pulse.className = `badge ${error ? "gone" : "ready"}`;
     document.title = (error ? "Offline · " : "") + document.title.replace(/^Offline · /, "");
@@ -107,7 +107,7 @@
   }
 
   async function poll() {
-    if (!document.hidden) await refresh().then(showContact, showContact);
+    await refresh().then(showContact, showContact);
     setTimeout(poll, PAUSE);
   }
 

@@ -1,0 +1,275 @@
+"""The pages as the server renders them. tests/interop/test_page.py opens them in a browser."""
+
+import html
+import os
+import re
+import shlex
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tests.running import COMMAND, metric
+from tests.service.rig import OTHER_ZONE, PROJECT, ZONE, cloud_source, node_name
+from tpu_discovery_service.api.page.commands import commands
+from tpu_discovery_service.cache.history import MOST_EVENTS
+from tpu_discovery_service.fleet.scope import Place
+from tpu_discovery_service.fleet.selection import Selection
+from tpu_discovery_service.fleet.tpu import Status, Tpu
+from tpu_discovery_service.sources.endpoint import Endpoint
+from tpu_discovery_service.sources.queued_resources import QueuedResourceSource
+
+SWEEP = f"projects/{PROJECT}/locations/{ZONE}/queuedResources/sweep"
+
+
+def words(reply):
+    return " ".join(html.unescape(re.sub("<[^>]*>", " ", reply.text)).split())
+
+
+def rows(reply):
+    return re.findall(r'<th scope="row">(?:<a [^>]*>)?([^<]*)', reply.text)
+
+
+def link(reply, text):
+    return html.unescape(re.search(rf'href="([^"#]*)[^>]*>{text}', reply.text)[1])
+
+
+def history(rig):
+    return [(event.kind, event.tpu.name) for event in reversed(rig.replica.refresher.history.events)]
+
+
+@pytest.fixture
+def fleet(cloud, rig):
+    cloud.create(node_name("train-10"), accelerator_type="v4-16", addresses=["192.0.2.7", "192.0.2.3"])
+    cloud.create(node_name("train-2"), accelerator_type="v4-8", labels={"team": "Speech"})
+    cloud.create(node_name("eval", OTHER_ZONE), accelerator_type="v4-128", state="PREEMPTED")
+    cloud.update(node_name("train-10"), createTime="2020-01-01T00:00:00Z")
+    return rig.refresh()
+
+
+@pytest.fixture
+def queued(emulator, start):
+    requests = QueuedResourceSource(Endpoint.parse(emulator.grpc_url), PROJECT, None)
+    return start(requests, cloud_source(emulator.grpc_url))
+
+
+def test_chips_and_tpus_are_counted_by_status_whatever_the_filter(fleet):
+    shown = words(fleet.get("/?q=eval"))
+    assert "76 chips in 3 TPUs ready 12 chips 2 TPUs unhealthy 0 chips 0 TPUs" in shown
+    assert "gone 64 chips 1 TPU " in shown
+
+
+@pytest.mark.parametrize(
+    ("query", "names"),
+    [
+        ("q=&status=&zone=&accelerator_type=", "eval train-2 train-10"),
+        ("q=TRAIN", "train-2 train-10"),
+        ("q=train+team%3Dspeech", "train-2"),
+        ("q=preempted", "eval"),
+        ("q=192.0.2.7", "train-10"),
+        ("q=nothing", ""),
+        ("status=gone", "eval"),
+        (f"zone={ZONE}&accelerator_type=v4-8", "train-2"),
+        ("sort=-name", "train-10 train-2 eval"),
+        ("sort=type", "train-2 train-10 eval"),
+        ("sort=-chips", "eval train-10 train-2"),
+        ("sort=workers", "train-2 train-10 eval"),
+        ("sort=-status", "train-2 train-10 eval"),
+        ("sort=-zone", "train-2 train-10 eval"),
+        ("sort=created&status=ready", "train-10 train-2"),
+    ],
+)
+def test_search_filter_and_sort(fleet, query, names):
+    reply = fleet.get(f"/?{query}")
+    assert (reply.status, rows(reply)) == (200, names.split())
+
+
+@pytest.mark.parametrize("path", ["/?sort=x", "/?status=x", "/?page=-1", f"/?q={'x' * 301}", "/fleet/a%20b"])
+def test_a_bad_request_is_refused(rig, path):
+    assert rig.get(path).code == "invalid_request"
+
+
+def test_paging_keeps_the_search_and_the_order(cloud, fleet):
+    for index in range(150):
+        cloud.create(node_name(f"many-{index}"))
+    first = fleet.refresh().get("/?q=many&sort=-name")
+    second = fleet.get(link(first, "Next"))
+    assert rows(first) + rows(second) == [f"many-{index}" for index in reversed(range(150))]
+    assert rows(fleet.get("/?q=many&sort=-name&page=9")) == rows(second)
+
+
+def test_a_poll_renders_nothing_until_something_changes(cloud, fleet):
+    def poll(path):
+        return fleet.get(path, headers={"If-None-Match": tags[path]}).status
+
+    tags = {path: fleet.get(path).headers["ETag"] for path in ("/", "/fleet/train-2")}
+    before = metric(fleet.url, "tpu_discovery_cache_misses_total")
+    fleet.now += 7
+    fleet.refresh()
+    assert poll("/") == 304
+    cloud.preempt(node_name("train-10"))
+    fleet.refresh()
+    assert poll("/fleet/train-2") == 304
+    assert metric(fleet.url, "tpu_discovery_cache_misses_total") == before + 1  # /metrics itself
+    assert poll("/") == 200
+
+
+def test_an_outage_never_looks_like_an_empty_fleet(cloud, fleet):
+    assert "Stale" not in fleet.get("/").text
+    cloud.fail()
+    stale = fleet.refresh().get("/")
+    assert (stale.status, len(rows(stale))) == (200, 3)
+    assert "Stale" in stale.text
+    assert "Stale" in fleet.get("/fleet/train-10").text
+    fleet.now += 301
+    expired = fleet.get("/")
+    assert expired.status == 503
+    assert "The fleet cannot be listed" in words(expired)
+    assert "0 chips" not in words(expired)
+    assert fleet.get("/fleet/train-10").status == 503
+
+
+def test_an_empty_fleet_is_said_to_be_so_only_once_listed(rig):
+    assert "still loading" in rig.get("/").text
+    assert "There are no TPUs." in words(rig.refresh().get("/"))
+
+
+def test_a_denial_is_named(cloud, rig):
+    cloud.fail(reason="SERVICE_DISABLED")
+    reply = rig.refresh().get("/")
+    assert reply.status == 503
+    assert "Access denied" in reply.text
+    assert rig.get("/scopes").json["scopes"][0]["error"]["detail"] in words(reply)
+
+
+def test_no_match_is_qualified_while_a_zone_is_missing(cloud, fleet):
+    cloud.set_unreachable([OTHER_ZONE])
+    fleet.now += 301
+    shown = words(fleet.refresh().get("/?q=eval"))
+    assert "1 of 2 scopes cannot be read" in shown
+    assert "No TPU matches in what could be listed" in shown
+
+
+def test_workers_are_in_order_and_lose_their_addresses_with_the_tpu(cloud, fleet):
+    path = link(fleet.get("/"), "train-10")
+    assert re.findall(r"<code>(192\.[\d.]+)", fleet.get(path).text) == ["192.0.2.7", "192.0.2.3"]
+    cloud.preempt(node_name("train-10"))
+    gone = fleet.refresh().get(path)
+    assert "is PREEMPTED. Create it again" in words(gone)
+    assert "192.0.2." not in gone.text
+    assert rows(fleet.get("/?q=192.0.2.7")) == []
+
+
+def test_a_large_tpu_is_drawn_whole_and_its_workers_are_paged(cloud, rig):
+    cloud.create(node_name("pod"), workers=2304)
+    first = rig.refresh().get("/fleet/pod")
+    assert first.text.count("<i ") == 2304
+    assert rows(rig.get(link(first, "Last"))) == ["2300", "2301", "2302", "2303"]
+
+
+def test_a_group_shows_each_slice_and_ranks_across_them(cloud, queued):
+    cloud.queue(SWEEP, node_count=2, accelerator_type="v4-16", state="ACTIVE")
+    group = queued.get(link(queued.refresh().get("/"), "sweep<"))
+    assert group.text.count("<figure") == 2
+    assert rows(group) == ["0", "1", "2", "3"]
+    cloud.preempt(node_name("sweep-1"))
+    assert "192.0.2." not in queued.refresh().get("/fleet/sweep").text
+
+
+def test_an_ambiguous_or_unknown_name_links_to_what_may_be_meant(cloud, fleet):
+    cloud.create(node_name("train-2", OTHER_ZONE))
+    ambiguous = fleet.refresh().get("/fleet/train-2")
+    assert ambiguous.status == 409
+    assert f"Zone {OTHER_ZONE}" in words(fleet.get(link(ambiguous, f"train-2 in {OTHER_ZONE}")))
+    unknown = fleet.get("/fleet/evall")
+    assert (unknown.status, link(unknown, "eval<")) == (404, "/fleet/eval")
+
+
+@pytest.mark.parametrize("name", ["train", "-x+~%41"])
+def test_the_commands_shown_work_in_a_shell(cloud, rig, name):
+    cloud.create(node_name(name), addresses=["192.0.2.7"])
+    page = rig.get(link(rig.refresh().get("/"), re.escape(name)))
+    lines = re.findall(r"<code>((?:tpu-discovery (?!watch)|curl ).*?)</code>", page.text)
+    path = f"{Path(COMMAND).parent}{os.pathsep}{os.environ['PATH']}"
+    env = os.environ | {"TPU_DISCOVERY_URL": rig.url, "PATH": path, "no_proxy": "*"}
+    assert len(lines) == 4
+    for line in lines:
+        assert "192.0.2.7" in subprocess.check_output(["sh", "-c", html.unescape(line)], env=env, text=True)
+
+
+def test_a_word_from_a_listing_stays_one_word_in_a_command():
+    zone = "a b'; $(echo c)"
+    ready = {"status": Status.READY, "state": "READY", "generation": "1", "complete": True}
+    tpu = Tpu(name="train", source="inventory", project=PROJECT, zone=zone, **ready)
+    lines = [command.line for command in commands(Selection("train", (tpu,)), Place.of(tpu))]
+    assert [line.split()[0] for line in lines if f"--zone={zone}" not in shlex.split(line)] == ["curl"]
+
+
+def test_the_history_names_each_change(cloud, fleet):
+    name = node_name("new")
+    for step in (
+        lambda: cloud.create(name, state="CREATING"),
+        lambda: cloud.update(name, state="READY"),
+        lambda: cloud.update(name, labels={"not": "news"}),
+        lambda: cloud.preempt(name),
+        lambda: cloud.create(name),
+        lambda: cloud.delete(name),
+    ):
+        step()
+        fleet.refresh()
+    kinds = ["appeared", "ready", "preempted", "recreated", "removed"]
+    assert history(fleet) == [(kind, "new") for kind in kinds]
+    for path in ("/", "/fleet/new"):
+        assert re.findall(r"new (\w+) \w+ \d+ [\d:]+ UTC", words(fleet.get(path))) == kinds[::-1]
+
+
+def test_neither_a_first_listing_nor_an_outage_is_a_change(cloud, queued):
+    cloud.queue(SWEEP, node_count=2, state="ACTIVE")
+    queued.refresh()
+    cloud.fail()
+    queued.now += 301
+    queued.refresh()
+    cloud.heal()
+    assert history(queued.refresh()) == []
+
+
+def test_a_request_that_gets_its_node_is_one_tpu_in_the_history(cloud, queued):
+    queued.refresh()
+    cloud.queue(SWEEP)
+    queued.refresh()
+    cloud.advance(SWEEP, "ACTIVE")
+    kinds = [kind for kind, _ in history(queued.refresh())]
+    assert [kind for kind in kinds if kind != "not_ready"] == ["appeared", "ready"]
+
+
+def test_the_history_is_bounded(cloud, fleet):
+    for index in range(MOST_EVENTS + 1):
+        cloud.create(node_name(f"many-{index}"))
+    fleet.refresh()
+    cloud.delete(node_name("train-2"))
+    events = history(fleet.refresh())
+    assert (len(events), events[-1]) == (MOST_EVENTS, ("removed", "train-2"))
+
+
+@pytest.mark.parametrize("path", ["/", "/fleet/train-2", "/fleet/unknown", "/reference"])
+def test_a_page_has_a_strict_policy_and_only_its_own_files(fleet, path):
+    reply = fleet.get(path)
+    policy = dict(part.split(None, 1) for part in reply.headers["Content-Security-Policy"].split(";"))
+    assert policy["default-src"] == "'none'"
+    assert set(policy.values()) == {"'none'", "'self'"}
+    assert {fleet.get(file).status for file in re.findall(r'"(/static/[\w.]+)"', reply.text)} == {200}
+    assert "EMULATOR-SECRET" not in reply.text
+
+
+def test_no_other_file_is_served(rig):
+    assert [rig.get(path).status for path in ("/static/views.py", "/static/..%2Fviews.py")] == [404, 404]
+
+
+def test_the_reference_has_every_route_and_schema_and_no_broken_link(rig):
+    document, reply = rig.get("/openapi.json").json, rig.get("/reference")
+    assert re.findall(r"GET</span> (\S+)</code>", reply.text) == list(document["paths"])
+    anchors = re.findall(r' id="([^"]*)"', reply.text)
+    assert len(anchors) == len(set(anchors))
+    assert (
+        set(document["components"]["schemas"]) <= set(re.findall('href="#(.*?)"', reply.text)) <= set(anchors)
+    )
