@@ -29,6 +29,7 @@ lint: $(VENV)/.dev ## Check style, types and the direction of imports
 test-interop: $(VENV)/.dev ## Test installs and other programs; needs git and micromamba
 	$(BIN)/python scripts/tools.py interop
 	$(BIN)/pytest -n 2 --dist loadfile --timeout 900 tests/interop $(ARGS)
+	$(if $(ARGS),,PATH="$(CURDIR)/.tools/shells/bin:$$PATH" $(BIN)/pytest tests/client/other_shells.py)
 
 test-faults: $(VENV)/.dev ## Check every answer of two replicas through faults; needs Linux. ARGS=--short is brief
 	$(BIN)/python -m tests.faults $(ARGS)

@@ -85,6 +85,7 @@ GROUPS = {
         "docker-compose": (conda, "docker-compose=5"),
         "ansible": (pip, "ansible-core==2.19.15"),
         "openssh": (debian, "openssh-client"),
+        "shells": (conda, "zsh", "fish"),
         "helm": (conda, "kubernetes-helm"),
         "prometheus": (debian, "prometheus"),
         "jax": (pip, "jax==0.10.2", "jaxlib==0.10.2"),

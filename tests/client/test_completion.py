@@ -1,7 +1,4 @@
-"""Completion: what is suggested, and that real shells take it. A shell that is not installed is skipped."""
-
-import shutil
-import subprocess
+"""Completion: what is suggested, and that bash takes it."""
 
 import pytest
 
@@ -22,10 +19,6 @@ KEYSTROKES = {
     "master --ca-file cert": "master --ca-file certificates.pem",
     "master --ca-file=cert": "master --ca-file=certificates.pem",
     "master cert": "master cert",
-}
-SET_UP = {
-    "bash": (["--norc", "--noprofile"], ""),
-    "zsh": (["-f"], "bindkey -e; autoload compinit; compinit -D -u; "),
 }
 PLUGIN = """
 def add_command(commands):
@@ -55,10 +48,6 @@ def folder(tmp_path, program, serve, setenv):
     (metadata / "entry_points.txt").write_text("[tpu_discovery.commands]\ngreet = greeting:add_command\n")
     setenv({"TPU_DISCOVERY_URL": serve(FLEET).url, "HOME": str(tmp_path), "TERM": "dumb"})
     return tmp_path
-
-
-def installed(shell):
-    return shutil.which(shell) or pytest.skip(f"{shell} is not installed")
 
 
 @pytest.mark.parametrize(
@@ -99,25 +88,17 @@ def test_a_failing_service_is_met_with_silence(suggest, serve, dead_url, behavio
     assert suggest(f"tpu-discovery master --url {serve(behaviour).url if behaviour else dead_url} ") == []
 
 
-@pytest.mark.parametrize("shell", SET_UP)
-def test_tab_completes_in_a_real_shell(folder, shell):
-    options, before = SET_UP[shell]
+def tab_through(shell, options, before, folder):
+    """The line that each of KEYSTROKES becomes."""
     lines = {}
-    with Terminal(installed(shell), *options, "-i", cwd=folder) as terminal:
+    with Terminal(shell, *options, "-i", cwd=folder) as terminal:
         terminal.type(f'{before}eval "$(tpu-discovery completion {shell})"; PS1=prompt$((1+1)):\n')
         for typed in KEYSTROKES:
             terminal.expect("prompt2:")
             terminal.type(f"tpu-discovery {typed}\t\x01echo line$((1+1)): \n")  # Ctrl-A: the line's start
             lines[typed] = terminal.expect(r"line2: tpu-discovery (.*)\r\n")[1]
-    assert lines == KEYSTROKES
+    return lines
 
 
-def test_fish_completes(folder):
-    def completed(typed):
-        script = f"tpu-discovery completion fish | source; complete -C 'tpu-discovery {typed}'"
-        command = [installed("fish"), "--no-config", "-c", script]
-        found = subprocess.check_output(command, cwd=folder, text=True, stdin=subprocess.DEVNULL).splitlines()
-        words = typed.split()
-        return " ".join([*words[:-1], *([each.split("\t")[0] for each in found] or words[-1:])])
-
-    assert {typed: completed(typed) for typed in KEYSTROKES} == KEYSTROKES
+def test_tab_completes_in_bash(folder):
+    assert tab_through("bash", ["--norc", "--noprofile"], "", folder) == KEYSTROKES

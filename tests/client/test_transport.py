@@ -3,7 +3,6 @@
 import os
 import pickle
 import select
-import shutil
 import socket
 import ssl
 import subprocess
@@ -41,8 +40,6 @@ def dns(monkeypatch):
 
 @pytest.fixture(scope="module")
 def certificate(tmp_path_factory):
-    if not shutil.which("openssl"):
-        pytest.skip("openssl is needed to make a certificate")
     path = tmp_path_factory.mktemp("tls") / "server.pem"
     command = "openssl req -x509 -nodes -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -subj /CN=test"
     rest = ["-addext", "subjectAltName=IP:127.0.0.1", "-keyout", path.with_suffix(".key"), "-out", path]

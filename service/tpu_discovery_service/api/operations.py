@@ -25,7 +25,7 @@ _BESIDE_TPUS = (Kind.REQUESTS, Kind.NODE_POOLS)  # a replica that has only these
 def blueprint(refresher: Refresher, registry: CollectorRegistry) -> Blueprint:
     routes = Blueprint("operations", __name__)
     store = refresher.store
-    document = functools.cache(_openapi_document)
+    document = functools.cache(openapi_document)
 
     @routes.get("/scopes")
     def scopes() -> Response:
@@ -75,7 +75,7 @@ def _scope(snapshot: Snapshot, state: ScopeState, now: float) -> dict[str, objec
     }
 
 
-def _openapi_document() -> object:
+def openapi_document() -> object:
     document = yaml.safe_load(resources.files(__package__).joinpath("openapi.yaml").read_text("utf-8"))
     document["info"]["version"] = __version__
     return document

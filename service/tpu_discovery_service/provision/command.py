@@ -4,15 +4,31 @@ from __future__ import annotations
 
 import argparse
 
+_CREATE = """\
+exit codes: 1 quota or another failure, 2 usage, 3 not found, 4 not ready,
+5 every zone is out of stock, 6 unavailable, 7 denied
+
+examples:
+  tpu-discovery create train --project my-project --zone us-east5-b --zone us-east1-d \\
+    --accelerator-type v6e-8 --version v2-alpha-tpuv6e --spot
+"""
+_DELETE = """\
+exit codes: 1 declined or failed, 2 usage, 3 not found, 4 still deleting,
+6 unavailable, 7 denied
+
+examples:
+  tpu-discovery delete train --project my-project --zone us-east5-b
+"""
+
 
 def add_create(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
     parser = commands.add_parser(
         "create",
         help="create a TPU with your own Google credentials",
-        description="Create a TPU through the Cloud TPU API, wait for it, and print its master address. "
+        description="Create a TPU through the Cloud TPU API, wait for it, and print its master address.\n"
         "It is billed until it is deleted.",
-        epilog="exit codes: 1 quota or another failure, 2 usage, 3 not found, 4 not ready, "
-        "5 every zone is out of stock, 6 unavailable, 7 denied",
+        epilog=_CREATE,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     _add_node(parser, "where to create it; repeat it to try the next zone after a stockout")
     parser.add_argument("--accelerator-type", metavar="TYPE", required=True, help="such as v5litepod-8")
@@ -35,8 +51,8 @@ def add_delete(commands: argparse._SubParsersAction[argparse.ArgumentParser]) ->
         "delete",
         help="delete a TPU with your own Google credentials",
         description="Show a TPU, ask for confirmation, delete it, and wait until it is gone.",
-        epilog="exit codes: 1 declined or failed, 2 usage, 3 not found, 4 still deleting, "
-        "6 unavailable, 7 denied",
+        epilog=_DELETE,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     _add_node(parser, "the zone it is in")
     parser.add_argument("--yes", action="store_true", help="do not ask; needed where there is no terminal")

@@ -7,7 +7,7 @@ from flask import Blueprint, Response, abort
 
 from ...cache.refresher import Refresher
 from ..basis import ask
-from ..operations import _openapi_document
+from ..operations import openapi_document
 from ..problems import Refused, explain
 from ..query import PLACE, Query, names
 from . import detail, overview, reference, table
@@ -20,7 +20,7 @@ _ASSETS = {"page.css": "text/css", "page.js": "text/javascript", "icon.svg": "im
 def blueprint(refresher: Refresher) -> Blueprint:
     routes = Blueprint("page", __name__)
     pages, history = Pages(), refresher.history
-    contents = functools.cache(lambda: reference.contents(_openapi_document()))
+    contents = functools.cache(lambda: reference.contents(openapi_document()))
 
     @routes.get("/")
     def fleet() -> Response:
