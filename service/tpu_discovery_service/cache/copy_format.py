@@ -52,8 +52,14 @@ def file_stem(scope: Scope) -> str:
     return f"v{FORMAT}-{key}"
 
 
-def encode(line: Header | Body) -> bytes:
-    return msgspec.json.encode(line) + b"\n"
+def encode_header(header: Header) -> bytes:
+    return msgspec.json.encode(header) + b"\n"
+
+
+def encode_body(body: Body) -> bytes:
+    """One TPU at a time: a large fleet in one call would hold the interpreter, and so all answers."""
+    tpus = [msgspec.Raw(msgspec.json.encode(tpu)) for tpu in body.tpus]
+    return msgspec.json.encode(vars(body) | {"tpus": tpus}) + b"\n"
 
 
 def decode_header(line: bytes) -> Header:

@@ -47,7 +47,7 @@ class DiskCopy:
                 header = self._write(whole, states[1:], listed, now)
                 self._saved = (content, private_files.identity(self._path)), header
             private_files.write(
-                self._stamp, copy_format.encode(replace(self._saved[1], listed=listed)), durable=False
+                self._stamp, copy_format.encode_header(replace(self._saved[1], listed=listed)), durable=False
             )
         except OSError as error:
             self._after_failure(states, error)
@@ -76,10 +76,10 @@ class DiskCopy:
 
     def _write(self, whole: Listing, split_off: _States, listed: Moment, now: float) -> Header:
         zones = tuple(_zone(state, now) for state in split_off)
-        body = copy_format.encode(Body(tuple(whole), whole.node_pools, zones))
+        body = copy_format.encode_body(Body(tuple(whole), whole.node_pools, zones))
         header = Header.of(self._scope, body, listed)
         private_files.remove_drafts(self._path)
-        private_files.write(self._path, copy_format.encode(header) + body, durable=True)
+        private_files.write(self._path, copy_format.encode_header(header) + body, durable=True)
         return header
 
     def _read(self) -> tuple[Header, Body]:
