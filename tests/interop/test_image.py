@@ -61,13 +61,13 @@ def test_the_user_is_a_number_other_than_root(image):
 def test_the_image_listens_on_its_port_but_lets_nobody_in_unasked(image):
     configured = settings(image, TPU_DISCOVERY_DEMO="true")
     assert configured.bind == ("0.0.0.0", int(image.settings["EXPOSE"]))
-    assert not configured.allow_unauthenticated
+    assert not configured.access.may_leave_loopback
 
 
 def test_compose_publishes_the_images_port_on_loopback(image, compose, repository):
     assert compose["build"]["context"] == str(repository)
     configured = settings(image, compose["command"])
-    assert configured.allow_unauthenticated
+    assert configured.access.unauthenticated
     assert [(port["host_ip"], port["target"]) for port in compose["ports"]] == [
         ("127.0.0.1", configured.bind[1])
     ]

@@ -82,6 +82,14 @@ def test_a_short_timeout_does_not_turn_gone_into_a_fallback(serve, cloud, monkey
         client.master("train")
 
 
+def test_the_watch_command_ends_when_its_reader_does(serve, cloud, command):
+    cloud.create(NODE)
+    watch = command(serve(), "watch", "train")
+    assert "ready" in watch.stdout.readline()
+    watch.stdout.close()
+    assert (watch.wait(30), watch.stderr.read()) == (141, "")
+
+
 def test_answers_errors_and_fallback(serve, cloud, monkeypatch):
     cloud.create(NODE, addresses=ADDRESSES)
     cloud.create(f"{NODE}-new", state="CREATING")

@@ -3,6 +3,7 @@
 import pytest
 
 from tests.service.rig import OTHER_ZONE, PROJECT, ZONE, cloud_source, node_name
+from tpu_discovery_service.sources.inventory import InventorySource
 
 ROUTES = ["/targets/prometheus", "/targets/ansible", "/targets/ssh-config"]
 
@@ -81,3 +82,23 @@ def test_tpus_whose_names_would_collide_are_told_apart(cloud, rig, twin):
 @pytest.mark.parametrize("user", ["", "-oProxyCommand=x", "a%0AProxyCommand%20x", "%7B%7Bx%7D%7D", "%25h"])
 def test_a_user_is_one_plain_word(rig, user):
     assert {rig.get(f"{route}?user={user}").code for route in ROUTES} == {"invalid_request"}
+
+
+def test_a_host_name_does_not_pass_to_a_namesake_when_its_tpu_is_lost(cloud, rig):
+    cloud.create(node_name("train", OTHER_ZONE), addresses=["192.0.2.32"])
+    before = rig.refresh().get("/targets/ansible").json["_meta"]["hostvars"].keys()
+    cloud.preempt(node_name("train"))
+    for query in ("", "?status=ready"):
+        assert rig.refresh().get(f"/targets/ansible{query}").json["_meta"]["hostvars"].keys() < before
+
+
+def test_a_files_record_of_a_gone_tpu_is_no_target(emulator, cloud, start, tmp_path):
+    cloud.create(node_name("train"), state="PREEMPTED")
+    (tmp_path / "tpus.json").write_text('{"name": "train", "networkEndpoints": [{"ipAddress": "192.0.2.5"}]}')
+    rig = start(cloud_source(emulator.url), InventorySource(tmp_path / "tpus.json")).refresh()
+    assert rig.get("/targets/prometheus").json == []
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_a_place_that_is_not_listed_is_an_error_and_no_empty_list(rig, route):
+    assert "lists no TPUs with project=other" in rig.get(f"{route}?project=other").json["detail"]

@@ -67,7 +67,8 @@ class Environment:
         readers = {} if hosts_only else self._endpoint_readers(target.name, options)
         readers.update(self._host_readers(target.name, options))
         if not readers:
-            raise Unusable(f"{ENDPOINTS}, {PROCESSES} and {HOSTNAMES} are not set, and {NAME} is no address")
+            name = f", and {NAME} is no address" if NAME in self._set else ""
+            raise Unusable(f"{ENDPOINTS}, {PROCESSES} and {HOSTNAMES} are not set{name}")
         return _first_usable(target.name, readers)
 
     def reading(self, variable: str) -> Resolution | Target:

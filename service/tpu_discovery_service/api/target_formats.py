@@ -2,44 +2,44 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from tpu_discovery._addresses import join_endpoint
 
 from ..fleet.scope import Place
-from ..fleet.targets import Target
+from ..fleet.targets import Target, Targets
 from ..fleet.tpu import Tpu, digest
 
 
-def prometheus(targets: Sequence[Target], port: int | None) -> list[dict[str, object]]:
+def prometheus(targets: Targets, port: int | None) -> list[dict[str, object]]:
     return [
         {
             "targets": [join_endpoint(each.address, port or each.tpu.workers[each.worker].port)],
             "labels": {f"__meta_tpu_{name}": str(value) for name, value in _facts(each).items()}
             | {f"__meta_tpu_label_{_identifier(key)}": value for key, value in each.tpu.labels},
         }
-        for each in targets
+        for each in targets.workers
     ]
 
 
-def ansible(targets: Sequence[Target], port: int | None, user: str | None) -> dict[str, object]:
+def ansible(targets: Targets, port: int | None, user: str | None) -> dict[str, object]:
     groups: dict[str, dict[str, None]] = defaultdict(dict)
     variables = {}
-    for (stem, host), target in zip(_names(targets), targets, strict=True):
+    for (stem, host), target in zip(_names(targets), targets.workers, strict=True):
         for group in _groups(target.tpu, stem):
             groups[_identifier(group)][host] = None
         connection = {"ansible_host": target.address, "ansible_port": port, "ansible_user": user}
         facts = {f"tpu_{name}": _inert(value) for name, value in _facts(target).items()}
-        labels = {_identifier(key): _inert(value) for key, value in target.tpu.labels}
+        labels = {_plain_key(key): _inert(value) for key, value in target.tpu.labels}
         variables[host] = {k: v for k, v in connection.items() if v} | facts | {"tpu_labels": labels}
     return {"_meta": {"hostvars": variables}} | {
         name: {"hosts": list(hosts)} for name, hosts in sorted(groups.items())
     }
 
 
-def ssh_config(targets: Sequence[Target], port: int | None, user: str | None) -> Iterator[str]:
+def ssh_config(targets: Targets, port: int | None, user: str | None) -> Iterator[str]:
     yield "# tpu-discovery"
-    for (_, host), target in zip(_names(targets), targets, strict=True):
+    for (_, host), target in zip(_names(targets), targets.workers, strict=True):
         yield from ("", f"Host {host}", f"    HostName {target.address}")
         # Addresses are reused, so a host key is remembered for this worker of this very TPU.
         yield f"    HostKeyAlias {host}.{target.tpu.generation}"
@@ -74,14 +74,14 @@ def _groups(tpu: Tpu, stem: str) -> Iterator[str]:
     yield from (f"label_{key}_{value}" for key, value in tpu.labels)
 
 
-def _names(targets: Sequence[Target]) -> list[tuple[str, str]]:
+def _names(targets: Targets) -> list[tuple[str, str]]:
     """For each target, a name for its TPU and one for itself.
 
     TPUs whose names are equal, or become so when made safe, each get a suffix: under one name, a command
     meant for one would run on the other.
     """
     rivals: dict[str, set[tuple[Place, str]]] = defaultdict(set)
-    for tpu in {id(each.tpu): each.tpu for each in targets}.values():
+    for tpu in targets.neighbours:
         rivals[_identifier(tpu.name).lower()].add((Place.of(tpu), tpu.name))
 
     def stem(tpu: Tpu) -> str:
@@ -89,13 +89,17 @@ def _names(targets: Sequence[Target]) -> list[tuple[str, str]]:
         alone = len(rivals[_identifier(tpu.name).lower()]) == 1
         return safe if alone else f"{safe}.{digest(Place.of(tpu), tpu.name)[:6]}"
 
-    stems = {id(each.tpu): stem(each.tpu) for each in targets if each.worker == 0}
-    named = ((stems.get(id(each.tpu)) or stem(each.tpu), each.worker) for each in targets)
-    return [(name, f"{name}-w{worker}") for name, worker in named]
+    stems = {key: stem(tpu) for key, tpu in {id(each.tpu): each.tpu for each in targets.workers}.items()}
+    return [(stems[id(each.tpu)], f"{stems[id(each.tpu)]}-w{each.worker}") for each in targets.workers]
 
 
 def _identifier(text: str) -> str:
     return re.sub(r"[^A-Za-z0-9_]", "_", text)
+
+
+def _plain_key(key: str) -> str:
+    """Ansible gives keys that start with underscores a meaning of its own."""
+    return re.sub(r"^_|[^A-Za-z0-9_./-]", "-", key)
 
 
 def _inert(value: str | int) -> object:

@@ -7,7 +7,7 @@ from flask import Blueprint, Response, jsonify
 from tpu_discovery._errors import InvalidRequest
 
 from ..cache.refresher import Refresher
-from ..fleet.targets import Target, targets
+from ..fleet.targets import Targets, targets
 from . import target_formats
 from .basis import ask
 from .query import FILTER, Query
@@ -19,7 +19,7 @@ _OPTIONS = (*FILTER, "network", "port", "wait")
 def blueprint(refresher: Refresher) -> Blueprint:
     routes = Blueprint("targets", __name__, url_prefix="/targets")
 
-    def workers(query: Query) -> list[Target]:
+    def workers(query: Query) -> Targets:
         wanted, external = query.filter(), query.external()
         return ask(refresher, lambda snapshot, now: targets(snapshot, now, wanted, external=external))()
 

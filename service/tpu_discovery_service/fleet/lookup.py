@@ -4,9 +4,10 @@ from collections import Counter
 from collections.abc import Sequence
 
 from . import refusals
-from .candidates import Candidate, candidates, listed
+from .candidates import candidates, listed
 from .finding import Code, Finding, Refusal
 from .listing import ScopeState
+from .precedence import may_record
 from .scope import Kind, Place
 from .selection import Selection
 from .snapshot import Snapshot
@@ -53,7 +54,9 @@ def _look_up(
 ) -> Finding[Selection]:
     found = candidates(snapshot, now, name, place, states)
     living = [each for each in found if each.living]
-    rivals = [each for each in found if each.living or any(_may_record(other, each) for other in living)]
+    rivals = [
+        each for each in found if each.living or any(may_record(other.tpu, each.tpu) for other in living)
+    ]
     if len(rivals) > 1:
         refusal = refusals.ambiguous(name, [each.tpu for each in rivals])
         return Finding(refusal, rests_on=[each.states[0] for each in rivals])
@@ -70,13 +73,6 @@ def _look_up(
     # A refusal suggests near matches, so its wording depends on the other names.
     names = tuple(state.listing.names_digest for state in readable if state.listing)
     return Finding(_absence(snapshot, now, name, place, states), None, readable, scopes, hints=names)
-
-
-def _may_record(entry: Candidate, gone: Candidate) -> bool:
-    """Whether a file's entry, with a bare name or a project number, may be an old record of a gone TPU."""
-    project = entry.tpu.project
-    unsure = entry.kind is Kind.RECORD and (project is None or project.isdigit())
-    return unsure and gone.kind is not Kind.RECORD and entry.tpu.zone in (None, gone.tpu.zone)
 
 
 def _absence(snapshot: Snapshot, now: float, name: str, place: Place, states: list[ScopeState]) -> Refusal:

@@ -40,6 +40,12 @@ def node_scope(states: Sequence[ScopeState], tpu: Tpu) -> ScopeState | None:
     return None
 
 
+def may_record(entry: Tpu, gone: Tpu) -> bool:
+    """Whether a file's entry, with a bare name or a project number, may be an old record of a gone TPU."""
+    unsure = entry.source == "inventory" and (entry.project is None or entry.project.isdigit())
+    return unsure and gone.source != entry.source and entry.zone in (None, gone.zone)
+
+
 def _above_record(states: Sequence[ScopeState], state: ScopeState, tpu: Tpu) -> ScopeState | None:
     """The API speaks for all of its project and zone, even where it lacks the TPU or has expired.
 

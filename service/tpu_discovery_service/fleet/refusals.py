@@ -35,6 +35,11 @@ def not_found(
     return Refusal(Code.NOT_FOUND, detail, name, _scope_members(checked, unchecked))
 
 
+def unlisted(place: Place) -> Refusal:
+    where = f" with {_narrowing(place)}" if place != Place() else ""
+    return Refusal(Code.INVALID_REQUEST, f"This service lists no TPUs{where}. /scopes shows what is listed.")
+
+
 def only_on_record(name: str, record: ScopeState, live: ScopeState) -> Refusal:
     detail = (
         f"{name!r} is in {record.scope.name}, but {live.scope.name} outranks that file and has no such match."

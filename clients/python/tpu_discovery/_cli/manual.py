@@ -82,9 +82,9 @@ _EXAMPLES = {
         "The selector and tolerations for a Pod": "tpu-discovery node-pools tpu-pool --pod-spec",
     },
     "targets": {
-        "A file for Prometheus's file_sd": "tpu-discovery targets prometheus --port 9100 > tpus.json",
+        "Prometheus's file_sd": "tpu-discovery targets prometheus --port 9100 > new && mv new tpus.json",
         "The body of an Ansible inventory script": 'tpu-discovery targets ansible --user ubuntu "$@"',
-        "Hosts for ssh to Include": "tpu-discovery targets ssh-config --network external > ~/.ssh/tpus",
+        "Hosts for ssh to Include": "tpu-discovery targets ssh-config > new && mv new ~/.ssh/tpus",
     },
     "doctor": {
         "On a worker: what a job with no name would get": "tpu-discovery doctor",

@@ -3,6 +3,10 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
+import os
+import stat
+import sys
 import time
 
 from .._results import Change
@@ -31,10 +35,28 @@ def _watch(args: argparse.Namespace) -> int:
         port=args.port,
         allow=args.allow,
     )
+    _end_with_the_pipe()
     for change in changes:
         now = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
         terminal.show([_change_json(now, change) if args.json else _change_line(now, change)])
     return 0
+
+
+def _end_with_the_pipe() -> None:
+    """`watch | grep -m1 gone` must end with its reader, not at a next change that may be days away."""
+    import select
+    import signal
+    import threading
+
+    def wait() -> None:
+        poll.poll()
+        os._exit(128 + signal.SIGPIPE)
+
+    with contextlib.suppress(OSError, ValueError, AttributeError):  # no descriptor, or no `poll`
+        if stat.S_ISFIFO(os.fstat(sys.stdout.fileno()).st_mode):
+            poll = select.poll()
+            poll.register(sys.stdout, 0)  # an error or a hang-up is reported unasked
+            threading.Thread(target=wait, daemon=True).start()
 
 
 def _change_line(now: str, change: Change) -> str:
