@@ -1,6 +1,7 @@
 """Tokens, networks, proxies and TLS."""
 
 import base64
+import contextlib
 import http.client
 import json
 import signal
@@ -198,6 +199,10 @@ def test_tls_with_a_token_and_a_renewed_certificate(tmp_path, token_file):
         with connection.getresponse() as response:
             return response.status
 
+    def trusted(context):
+        with contextlib.suppress(ssl.SSLCertVerificationError):
+            return status(context) == 200
+
     old = issue(trustme.KeyType.ECDSA)
     with Service(
         "--demo", "--token-file", token_file, "--tls-cert", tmp_path / "cert", "--tls-key", tmp_path / "key"
@@ -217,6 +222,6 @@ def test_tls_with_a_token_and_a_renewed_certificate(tmp_path, token_file):
         eventually(lambda: len(service.events("listening")) == 2)
         assert {status(old) for _ in range(100)} == {200}
         new = issue(trustme.KeyType.RSA)
-        eventually(lambda: service.events("tls_reloaded"))
-        assert status(new) == 200
+        assert eventually(lambda: trusted(new))  # the log will not do: the old worker may still write to it
+        assert not trusted(old)
     assert not any(word in "".join(service.lines) for word in ("first", "SECRET", "Traceback"))
