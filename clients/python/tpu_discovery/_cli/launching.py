@@ -9,7 +9,7 @@ import sys
 from typing import TYPE_CHECKING
 
 from .. import _frameworks
-from .._errors import InvalidRequest
+from .._errors import Gone, InvalidRequest
 from .._inherited import misleading
 from .._options import check_options
 from . import flags, terminal
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from .._client import Client
     from .._results import Resolution
 
+_LOST = 5
 _GRACE = 30.0
 
 
@@ -87,7 +88,15 @@ def _exec(args: argparse.Namespace) -> int:
         network=None, port=None, max_age=None, generation=None
     )
     watch = LossWatch(client._service, flags.names(args), place, tpu, terminal.warn)
-    return Supervisor(watch, _GRACE if args.grace is None else args.grace).run(args.after_dashes, environ)
+    supervisor = Supervisor(watch, _GRACE if args.grace is None else args.grace)
+    try:
+        status = supervisor.run(args.after_dashes, environ)
+    except Gone as loss:
+        terminal.tell(f"error: {loss}")
+        status = _LOST
+    # The watch's thread cannot be stopped. If it woke while Python shut down, the process could abort, and
+    # the job's status would be lost.
+    os._exit(status)
 
 
 def _check_exec(args: argparse.Namespace) -> None:
