@@ -48,6 +48,7 @@ def fleet(cloud, rig):
 def test_the_description(fleet):
     described = fleet.get("/tpus/train").json
     assert described.pop("generation") == fleet.get("/tpus/train/endpoints").json["generation"]
+    assert described.pop("uid")
     worker = {"slice": 0, "port": 8470}
     assert described == {
         "name": "train",
@@ -70,6 +71,7 @@ def test_the_description(fleet):
         "created": "2026-01-02T03:04:05Z",
         "slices": [{"name": "train", "worker_count": 2}],
         "worker_count": 2,
+        "processes_per_worker": 1,
         "workers": [
             {**worker, "rank": 0, "worker": 0, "address": "192.0.2.9", "external_address": "198.51.100.9"},
             {**worker, "rank": 1, "worker": 1, "address": "192.0.2.3", "external_address": "198.51.100.3"},

@@ -6,7 +6,10 @@ Each comment names the source file that reads the variables under it.
 from __future__ import annotations
 
 import re
+from bisect import bisect_right
 from collections.abc import Mapping, Sequence
+from functools import cached_property
+from itertools import accumulate
 
 from ._addresses import host_of, join_endpoint
 from ._cluster_spec import cluster_spec
@@ -30,6 +33,79 @@ _TORCH_PORT = 29500
 _MEGASCALE_PORT = 8081
 
 
+class Job:
+    """What the processes of a job have in common, so that each one's own part takes little work.
+
+    `slice_sizes` divides `endpoints` into slices, and `processes_per_worker` has a number for each slice.
+    If they are empty, there is one slice, with one process on each worker.
+    """
+
+    def __init__(
+        self,
+        framework: str,
+        endpoints: Sequence[str],
+        slice_sizes: Sequence[int] = (),
+        processes_per_worker: Sequence[int] = (),
+        *,
+        coordinator_port: int | None = None,
+        megascale_port: int | None = None,
+    ) -> None:
+        check_settings(framework, coordinator_port, megascale_port)
+        sizes = slice_sizes or [len(endpoints)]
+        self._framework = framework
+        self._endpoints = endpoints
+        self._processes = processes_per_worker or [1] * len(sizes)
+        self._coordinator_port = coordinator_port
+        self._megascale_port = megascale_port or _MEGASCALE_PORT
+        # For each slice, then for the end of the job: how many workers, and processes, come before it.
+        self._ranks = [0, *accumulate(sizes)]
+        self._ids = [0, *accumulate(size * each for size, each in zip(sizes, self._processes))]
+
+    def variables(self, rank: int, process: int | None = None) -> dict[str, str]:
+        """Return the variables of one process of the worker with this rank, or raise InvalidRequest."""
+        index, id_in_slice, id_in_job = self.numbers(rank, process)
+        return self.slice_variables(index, str(id_in_slice), str(id_in_job))
+
+    def numbers(self, rank: int, process: int | None = None) -> tuple[int, int, int]:
+        """Return a process's slice, its id within that slice, and its id within the job."""
+        check_rank(rank, len(self._endpoints))
+        index = bisect_right(self._ranks, rank) - 1
+        count = self._processes[index]
+        if (process is None and count > 1) or not 0 <= (process or 0) < count:
+            containers = "1 TPU container" if count == 1 else f"{count} TPU containers"
+            raise InvalidRequest(f"Each worker has {containers}. Give process, from 0 to {count - 1}.")
+        id_in_slice = (rank - self._ranks[index]) * count + (process or 0)
+        return index, id_in_slice, self._ids[index] + id_in_slice
+
+    def slice_variables(self, index: int, id_in_slice: str, id_in_job: str) -> dict[str, str]:
+        """The ids are copied as text, so the service can pass placeholders and fill them in for each host."""
+        first, count = host_of(self._endpoints[0]), self._ids[-1]
+        if self._framework == "tensorflow":
+            chosen = _tensorflow(self._cluster, id_in_job)
+        else:
+            launcher, port = (_jax, _JAX_PORT) if self._framework == "jax" else (_torch, _TORCH_PORT)
+            hosts = [host_of(each) for each in self._workers(index) for _ in range(self._processes[index])]
+            chosen = launcher(first, self._coordinator_port or port, count, id_in_job)
+            chosen.update(_slice(hosts, id_in_slice))
+        return {**chosen, **_megascale(first, self._megascale_port, len(self._processes), index)}
+
+    def _workers(self, index: int) -> Sequence[str]:
+        return self._endpoints[self._ranks[index] : self._ranks[index + 1]]
+
+    @cached_property
+    def _cluster(self) -> str:
+        """TensorFlow's ClusterSpec as JSON. The processes of one worker take consecutive ports."""
+        import json  # slow to import, and only this framework needs it
+
+        tasks = [
+            _port_after(endpoint, process) if process else endpoint
+            for index, count in enumerate(self._processes)
+            for endpoint in self._workers(index)
+            for process in range(count)
+        ]
+        return json.dumps(cluster_spec(tasks), separators=(",", ":"))
+
+
 def variables(
     framework: str,
     endpoints: Sequence[str],
@@ -39,25 +115,9 @@ def variables(
     coordinator_port: int | None = None,
     megascale_port: int | None = None,
 ) -> dict[str, str]:
-    """Return the variables of the worker with this rank, or raise InvalidRequest.
-
-    `slice_sizes` divides `endpoints` into slices. If it is empty, they are one slice.
-    """
-    check_settings(framework, coordinator_port, megascale_port)
-    check_rank(rank, len(endpoints))
-    sizes = slice_sizes or [len(endpoints)]
-    index, worker = position(sizes, rank)
-    first, own = host_of(endpoints[0]), endpoints[rank - worker :][: sizes[index]]
-    if framework == "jax":
-        chosen = {**_jax(first, coordinator_port or _JAX_PORT, len(endpoints), rank), **_slice(own, worker)}
-    elif framework == "torch":
-        chosen = {
-            **_torch(first, coordinator_port or _TORCH_PORT, len(endpoints), rank),
-            **_slice(own, worker),
-        }
-    else:
-        chosen = _tensorflow(endpoints, rank)
-    return {**chosen, **_megascale(first, megascale_port or _MEGASCALE_PORT, len(sizes), index)}
+    """Return the variables of the worker with this rank, or raise InvalidRequest."""
+    ports = {"coordinator_port": coordinator_port, "megascale_port": megascale_port}
+    return Job(framework, endpoints, slice_sizes, (), **ports).variables(rank)
 
 
 def shell(variables: Mapping[str, str]) -> str:
@@ -95,40 +155,42 @@ def position(slice_sizes: Sequence[int], rank: int) -> tuple[int, int]:
     raise ValueError("the slices have too few workers")
 
 
-def _jax(host: str, port: int, count: int, rank: int) -> dict[str, str]:
+def _jax(host: str, port: int, count: int, process_id: str) -> dict[str, str]:
     return {
         # jax/_src/distributed.py
         COORDINATOR: join_endpoint(host, port),
         # tpu_discovery/_placement.py, since JAX has no variable for either
         PROCESS_COUNT: str(count),
-        PROCESS_ID: str(rank),
+        PROCESS_ID: process_id,
     }
 
 
-def _torch(host: str, port: int, count: int, rank: int) -> dict[str, str]:
+def _torch(host: str, port: int, count: int, process_id: str) -> dict[str, str]:
     # torch/distributed/argparse_util.py, as the defaults of the flags in torch/distributed/run.py.
     # torchrun itself sets MASTER_ADDR, RANK and WORLD_SIZE for the processes that it starts.
     return {
         "PET_NNODES": str(count),
-        "PET_NODE_RANK": str(rank),
+        "PET_NODE_RANK": process_id,
         "PET_RDZV_BACKEND": "static",
         "PET_MASTER_ADDR": host,
         "PET_MASTER_PORT": str(port),
     }
 
 
-def _tensorflow(endpoints: Sequence[str], rank: int) -> dict[str, str]:
-    import json  # slow to import, and only this framework needs it
-
+def _tensorflow(cluster: str, process_id: str) -> dict[str, str]:
     # tensorflow/python/distribute/cluster_resolver/tfconfig_cluster_resolver.py
-    config = {"cluster": cluster_spec(endpoints), "task": {"type": "worker", "index": rank}}
-    return {"TF_CONFIG": json.dumps(config, separators=(",", ":"))}
+    return {"TF_CONFIG": f'{{"cluster":{cluster},"task":{{"type":"worker","index":{process_id}}}}}'}
 
 
-def _slice(endpoints: Sequence[str], worker: int) -> dict[str, str]:
+def _port_after(endpoint: str, steps: int) -> str:
+    host, _, port = endpoint.rpartition(":")
+    return f"{host}:{int(port) + steps}"
+
+
+def _slice(hosts: Sequence[str], process_id: str) -> dict[str, str]:
     # jax/_src/clusters/cloud_tpu_cluster.py and torch_xla/_internal/tpu.py. The latter makes
     # CLOUD_TPU_TASK_ID and TPU_PROCESS_ADDRESSES for each process, but only if they are unset.
-    return {WORKER_ID: str(worker), HOSTNAMES: ",".join(map(host_of, endpoints))}
+    return {WORKER_ID: process_id, HOSTNAMES: ",".join(hosts)}
 
 
 def _megascale(host: str, port: int, count: int, index: int) -> dict[str, str]:

@@ -21,6 +21,7 @@ def summary(selection: Selection) -> dict[str, object]:
         "health": worst.health,
         "reason": worst.reason,
         "generation": selection.generation,
+        "uid": selection.uid,
         "accelerator_type": _shared(slices, "accelerator_type"),
         "topology": _shared(slices, "topology"),
         "chips": _total(slices, "chips"),
@@ -31,13 +32,16 @@ def summary(selection: Selection) -> dict[str, object]:
         "created": min((tpu.created for tpu in slices if tpu.created), default=None),
         "slices": slice_sizes(selection),
         "worker_count": sum(len(tpu.workers) for tpu in slices),
+        "processes_per_worker": _shared(slices, "processes_per_worker"),
     }
 
 
 def description(selection: Selection) -> dict[str, object]:
     gone = selection.worst.status is Status.GONE  # then so is the whole, and it shows no address
     placed = (
-        {"slice": slice_index, "worker": index, **(Worker(None, worker.port) if gone else worker)._asdict()}
+        {"slice": slice_index, "worker": index}
+        | (Worker(None, worker.port) if gone else worker)._asdict()
+        | _pod(tpu, index)
         for slice_index, tpu in enumerate(selection.slices)
         for index, worker in enumerate(tpu.workers)
     )
@@ -45,7 +49,18 @@ def description(selection: Selection) -> dict[str, object]:
 
 
 def slice_sizes(selection: Selection) -> list[dict[str, object]]:
-    return [{"name": tpu.name, "worker_count": len(tpu.workers)} for tpu in selection.slices]
+    return [
+        {"name": tpu.name, "worker_count": len(tpu.workers)}
+        | ({"processes_per_worker": tpu.processes_per_worker} if tpu.processes_per_worker > 1 else {})
+        for tpu in selection.slices
+    ]
+
+
+def _pod(tpu: Tpu, index: int) -> dict[str, object]:
+    if not tpu.pods:
+        return {}
+    pod = tpu.pods[index]
+    return {"pod": pod and {"name": pod.name, "uid": pod.uid, "state": pod.state}}
 
 
 def _shared(slices: Sequence[Tpu], field: str) -> object:

@@ -129,6 +129,10 @@ paths:
                   master: {type: string, pattern: "^grpc://"}
                   endpoints: {$ref: "#/components/schemas/Endpoints"}
                   slices: {$ref: "#/components/schemas/Slices"}
+                  group:
+                    type: string
+                    description: Only if the name is one slice of a multislice job. That job's name.
+                  namespace: {type: string, description: Only if the workers are Kubernetes pods.}
             text/plain:
               schema: {type: string}
         <<: *address-errors
@@ -699,6 +703,7 @@ components:
         properties:
           name: {type: string}
           worker_count: {type: integer, minimum: 0}
+          processes_per_worker: {type: integer, minimum: 2, description: Left out where it is 1.}
     Summary:
       type: object
       required: [name, source, project, zone, status, state, health, reason, generation, accelerator_type,
@@ -715,6 +720,9 @@ components:
         health: *text
         reason: *text
         generation: {$ref: "#/components/schemas/Generation"}
+        uid:
+          <<: *text
+          description: Opaque. It changes when the TPU is recreated, and not when only its addresses do.
         accelerator_type: *text
         topology: *text
         chips: &count {type: [integer, "null"], minimum: 0}
@@ -725,6 +733,9 @@ components:
         created: {type: [string, "null"], format: date-time}
         slices: {$ref: "#/components/schemas/Slices"}
         worker_count: {type: integer, minimum: 0}
+        processes_per_worker:
+          <<: *count
+          description: 1, or the number of TPU containers in a pod.
     Description:
       allOf:
         - $ref: "#/components/schemas/Summary"
@@ -743,6 +754,14 @@ components:
                   address: *text
                   port: {type: integer}
                   external_address: *text
+                  pod:
+                    type: [object, "null"]
+                    description: Only in a Kubernetes slice. Null where the worker has no pod.
+                    required: [name, uid, state]
+                    properties:
+                      name: *text
+                      uid: *text
+                      state: {enum: [running, terminating, finished, failed]}
     NodePool:
       type: object
       required: [name, cluster, state, machine_type, allocatable_cpu_per_node, has_gpu,

@@ -57,6 +57,7 @@ class Node:
             generation=digest(
                 self.project, self.zone, self.name, self.id, self.created, *map(tuple, workers)
             ),
+            uid=digest(self.project, self.zone, self.name, self.id, self.created),
             accelerator_type=parts.accelerator_type,
             topology=parts.topology,
             chips=parts.chips,

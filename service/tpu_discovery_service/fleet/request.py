@@ -34,6 +34,7 @@ class Request:
             reason=self._reason(tpu),
             advice=self._advice(tpu) if ended else None,
             generation=digest(self.name, tpu.generation),
+            uid=digest(self.name, tpu.uid),
             group=self.name,
             slice=index,
             due=self.state == "ACTIVE",

@@ -18,6 +18,12 @@ class Selection:
         return generations[0] if len(generations) == 1 else digest(*generations)
 
     @property
+    def uid(self) -> str | None:
+        """None if a slice has none, as in a disk copy that an earlier release saved."""
+        uids = [tpu.uid for tpu in self.slices]
+        return uids[0] if len(uids) == 1 else None if None in uids else digest(*uids)
+
+    @property
     def worst(self) -> Tpu:
         """The first slice with the worst status. Its status and state are those of the whole."""
         return max(self.slices, key=lambda tpu: _BEST_FIRST.index(tpu.status))

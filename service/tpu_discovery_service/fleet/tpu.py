@@ -31,6 +31,24 @@ class Worker(NamedTuple):
         return [str(ipaddress.IPv6Address(host)) if ":" in host else host for host in hosts]
 
 
+class PodState(StrEnum):
+    RUNNING = "running"
+    """Or still starting."""
+    TERMINATING = "terminating"
+    FINISHED = "finished"
+    """Successfully."""
+    FAILED = "failed"
+
+
+@dataclass(frozen=True, slots=True)
+class WorkerPod:
+    """The pod that is, or last was, a worker. One that finished and was then deleted has only a state."""
+
+    state: PodState
+    name: str | None = None
+    uid: str | None = None
+
+
 @dataclass(frozen=True, kw_only=True)
 class Tpu:
     """One slice. `state` and `health` are upstream's words; `status` is what they mean."""
@@ -47,6 +65,8 @@ class Tpu:
     advice: str | None = None
     """What to do about the status, where the usual advice would not do."""
     generation: str
+    uid: str | None = None
+    """Changes when the TPU is recreated, but unlike the generation, not when only its addresses do."""
     accelerator_type: str | None = None
     topology: str | None = None
     chips: int | None = None
@@ -63,6 +83,12 @@ class Tpu:
     """Upstream says that the group has other slices."""
     due: bool = False
     """It stands for a node that should exist by now."""
+    finished: bool = False
+    """It is gone because its work ended successfully."""
+    processes_per_worker: int = 1
+    """A pod's TPU containers."""
+    pods: tuple[WorkerPod | None, ...] = field(default=(), repr=False)
+    """For a Kubernetes slice, one for each worker: None where it has no pod."""
     complete: bool
     """Every worker is listed and has an address."""
     workers: tuple[Worker, ...] = field(default=(), repr=False)
@@ -75,8 +101,7 @@ class Tpu:
     @cached_property
     def digest(self) -> str:
         """Equal just for equal TPUs, and small enough to keep after the TPU itself is dropped."""
-        # The generation covers the workers, and the state says whether their addresses are hidden.
-        return digest(self)
+        return digest(self, self.pods, *map(tuple, self.workers))
 
 
 def digest(*parts: object) -> str:
