@@ -140,6 +140,9 @@ DAMAGE = {
     "cut off": lambda copy: copy.write_bytes(copy.read_bytes()[:-20]),
     "a changed address": lambda copy: copy.write_bytes(copy.read_bytes().replace(b"2.9", b"2.8")),
     "binary": lambda copy: copy.write_bytes(bytes(range(256))),
+    "not UTF-8": lambda copy: copy.write_bytes(copy.read_bytes().replace(b"projects", b"\xff")),
+    "nested without end": lambda copy: copy.write_bytes(b'{"a":' * 100_000),
+    "a wrong type": lambda copy: edit_headers(copy.parent, lambda header: header.update(listed=None)),
     "a folder": lambda copy: (copy.unlink(), copy.mkdir()),
     "a pipe": lambda copy: (copy.unlink(), os.mkfifo(copy)),
     "writable by anyone": lambda copy: copy.chmod(0o666),
@@ -160,6 +163,21 @@ def test_an_unsound_copy_is_logged_and_ignored(boot, cloud, folder, caplog, dama
     assert "Ignoring" in caplog.text
     cloud.heal()
     assert boot().get(MASTER).status == 200
+
+
+def test_a_damaged_stamp_leaves_the_copy_usable(boot, cloud, folder):
+    boot()
+    next(folder.glob("*.stamp")).write_bytes(b"{")
+    cloud.fail(503)
+    assert boot().get(MASTER).status == 200
+
+
+def test_a_damaged_copy_that_cannot_be_rewritten_stops_no_refresh(boot, folder):
+    rig = boot()
+    next(folder.glob("*.json")).write_bytes(b"{")
+    with full_disk():
+        rig.refresh()
+    assert rig.get(MASTER).status == 200
 
 
 def test_another_endpoints_copy_is_not_used(boot, emulator, cloud):

@@ -5,6 +5,7 @@ Every later release must read this format. A new field with a default needs no n
 
 import hashlib
 from dataclasses import dataclass
+from typing import TypeVar
 
 import msgspec
 
@@ -14,6 +15,8 @@ from ..fleet.tpu import Tpu
 from .moment import Moment
 
 FORMAT = 1
+
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
@@ -64,7 +67,7 @@ def encode_body(body: Body) -> bytes:
 
 def decode_header(line: bytes) -> Header:
     """Raises ValueError."""
-    return msgspec.json.decode(line, type=Header)
+    return _parse(line, Header)
 
 
 def decode(data: bytes, scope: Scope) -> tuple[Header, Body]:
@@ -75,4 +78,11 @@ def decode(data: bytes, scope: Scope) -> tuple[Header, Body]:
         raise ValueError("it is of another format, endpoint or scope")
     if header != Header.of(scope, rest, header.listed):
         raise ValueError("its checksum is wrong")
-    return header, msgspec.json.decode(rest, type=Body)
+    return header, _parse(rest, Body)
+
+
+def _parse(data: bytes, kind: type[_T]) -> _T:
+    try:
+        return msgspec.json.decode(data, type=kind)
+    except (msgspec.DecodeError, RecursionError) as error:  # in older msgspec, neither is a ValueError
+        raise ValueError(str(error)) from error
