@@ -83,6 +83,7 @@ GROUPS = {
         **_CONTROL_PLANE,
         "chromium": (browser, "chromium"),
         "docker-compose": (conda, "docker-compose=5"),
+        "gcloud": (conda, "google-cloud-sdk=588"),
         "ansible": (pip, "ansible-core==2.19.15"),
         "openssh": (debian, "openssh-client"),
         "shells": (conda, "zsh", "fish"),
