@@ -28,6 +28,8 @@ from tpu_discovery_service.fleet.accelerators import Hardware, hardware
         ("v5e-4", "2x2", 4, 4, 1),
         ("v6e-8", "2x4", 8, 8, 1),
         ("V6E-32", "4x8", 32, 32, 4),
+        ("tpu7-8", "2x2x1", 4, 8, 1),
+        ("tpu7x-2", "1x1x1", 1, 2, 1),
         ("tpu7x-8", "2x2x1", 4, 8, 1),
         ("tpu7x-16", "2x2x2", 8, 16, 2),
         ("tpu7x-256", None, 128, 256, 32),
@@ -51,7 +53,13 @@ def test_the_reported_shape_outranks_the_default():
 
 @pytest.mark.parametrize(
     ("config_type", "topology", "kind"),
-    [("V3", "4x4", "v3-32"), ("V5P", "2x2x1", "v5p-8"), ("V5LITE_POD", "2x4", "v5litepod-8")],
+    [
+        ("V3", "4x4", "v3-32"),
+        ("V5P", "2x2x1", "v5p-8"),
+        ("V5LITE_POD", "2x4", "v5litepod-8"),
+        ("TPU7X", "2x2x2", "tpu7x-16"),
+        ("TPU7", "2x2x1", "tpu7-8"),
+    ],
 )
 def test_a_config_alone_names_the_type(config_type, topology, kind):
     assert hardware(None, config_type, topology, 1) == hardware(kind, None, None, 1)

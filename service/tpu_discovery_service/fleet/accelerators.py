@@ -15,6 +15,7 @@ class _Family:
 
 _FLAT = {1: "1x1", 4: "2x2", 8: "2x4", 16: "4x4", 32: "4x8", 64: "8x8", 128: "8x16", 256: "16x16"}
 _FLAT_POD = _FLAT | {512: "16x32", 1024: "32x32"}
+_ONE_CHIP = {1: "1x1x1"}
 _WITHIN_CUBE = {4: "2x2x1", 8: "2x2x2", 16: "2x2x4", 32: "2x4x4", 64: "4x4x4"}
 # Past 64 chips a count has several shapes. A TPU asked for by type gets the one nearest to a cube;
 # one asked for by shape reports it. These are the shapes in Google's table for v5p.
@@ -37,9 +38,9 @@ _FAMILIES = {
     "v5lite": _Family(1, 1, 8, _FLAT),
     "v5e": _Family(1, 1, 8, _FLAT),
     "v6e": _Family(1, 1, 8, _FLAT),
-    "tpu7x": _Family(2, 2, 4, _WITHIN_CUBE),
+    "tpu7": _Family(2, 2, 4, _ONE_CHIP | _WITHIN_CUBE),
+    "tpu7x": _Family(2, 2, 4, _ONE_CHIP | _WITHIN_CUBE),
 }
-_CONFIG_TYPES = {"V2": "v2", "V3": "v3", "V4": "v4", "V5P": "v5p", "V5LITE_POD": "v5litepod", "V6E": "v6e"}
 
 # PerfKitBenchmarker's rule for a node with no type; it is exact for v2 and v3.
 _UNTYPED_SHARDS_PER_WORKER = 8
@@ -63,7 +64,7 @@ def hardware(
     """Describe a slice. `config_type` and `topology` are from `acceleratorConfig`, and outrank the table."""
     chips = _chips_in(topology)
     typed = re.fullmatch(r"(.+)-([1-9][0-9]{0,5})", (accelerator_type or "").lower())
-    family_name = typed[1] if typed else _CONFIG_TYPES.get(config_type or "", "")
+    family_name = typed[1] if typed else (config_type or "").lower().replace("_", "")
     family = _FAMILIES.get(family_name)
     if family and typed and not chips:
         chips = math.ceil(int(typed[2]) / family.suffix_per_chip)

@@ -1,6 +1,8 @@
 """From an entry to a TPU. The numbers are the API's; Google's library is too slow to import for them."""
 
 import re
+from collections.abc import Sequence
+from dataclasses import replace
 
 from tpu_discovery._names import is_name
 
@@ -59,7 +61,27 @@ def to_tpus(entries: list[Entry]) -> tuple[Tpu, ...]:
                 "Remove one, and refresh the file with > rather than >>.",
                 entry.line,
             )
-    return tuple(tpu for tpu, _ in found.values())
+    return _with_positions([tpu for tpu, _ in found.values()])
+
+
+def _with_positions(tpus: Sequence[Tpu]) -> tuple[Tpu, ...]:
+    """Give each slice its position, in the groups that show no sign of a missing slice."""
+    groups: dict[tuple[str, str | None], list[Tpu]] = {}
+    for tpu in tpus:
+        if tpu.group and is_name(tpu.group):
+            groups.setdefault((tpu.group, tpu.project and tpu.zone), []).append(tpu)  # as a listing does
+    positions = {id(tpu): index for group in groups.values() for index, tpu in enumerate(_in_order(group))}
+    return tuple(replace(tpu, slice=positions[id(tpu)]) if id(tpu) in positions else tpu for tpu in tpus)
+
+
+def _in_order(members: list[Tpu]) -> list[Tpu]:
+    """A file does not say how many nodes were asked for, so several must be PREFIX-0, PREFIX-1 and so on."""
+    first = members[0]
+    if len(members) == 1:
+        return [] if first.multislice else members
+    by_name = {tpu.name: tpu for tpu in members if (tpu.project, tpu.zone) == (first.project, first.zone)}
+    names = [f"{first.name.rpartition('-')[0]}-{index}" for index in range(len(members))]
+    return [by_name[name] for name in names] if by_name.keys() == set(names) else []
 
 
 def to_tpu(entry: Entry) -> Tpu:
@@ -67,6 +89,7 @@ def to_tpu(entry: Entry) -> Tpu:
     _refuse_other_kinds(fields)
     project, zone, name = _identity(fields)
     config, scheduling = fields.child("acceleratorConfig"), fields.child("schedulingConfig")
+    model = scheduling.enum("provisioningModel", {})  # in the output of `gcloud alpha`
     return Node(
         name=name,
         project=project,
@@ -80,10 +103,12 @@ def to_tpu(entry: Entry) -> Tpu:
         config_type=_unless(_TYPES[0], config.enum("type", _TYPES)),
         topology=config.text("topology"),
         runtime_version=fields.text("runtimeVersion") or fields.text("tensorflowVersion"),
-        spot=scheduling.flag("preemptible") | scheduling.flag("spot"),
+        spot=scheduling.flag("preemptible") | scheduling.flag("spot") | (model == "SPOT"),
         labels=fields.pairs("labels"),
         endpoints=_endpoints(fields),
         interfaces=max(1, len(fields.children("networkConfigs"))),
+        request=(fields.text("queuedResource") or "").rpartition("/")[2] or None,
+        multislice=fields.flag("multisliceNode"),
     ).to_tpu(SOURCE)
 
 

@@ -1,0 +1,105 @@
+"""A file gives the groups that the API gives, or no rank at all."""
+
+import json
+
+import pytest
+
+from tests.service.rig import OTHER_ZONE, PROJECT, ZONE, cloud_source, node_name
+from tpu_discovery_service.sources.endpoint import Endpoint
+from tpu_discovery_service.sources.inventory import InventorySource
+from tpu_discovery_service.sources.queued_resources import QueuedResourceSource
+
+JOB = f"projects/{PROJECT}/locations/{ZONE}/queuedResources/job"
+
+
+@pytest.fixture
+def from_file(start, tmp_path):
+    def serve(nodes):
+        (tmp_path / "fleet.json").write_text(json.dumps(nodes))
+        return start(InventorySource(tmp_path / "fleet.json")).refresh()
+
+    return serve
+
+
+def slices(*names, zone=ZONE, project=PROJECT, first_host=10, **fields):
+    return [
+        {
+            "name": node_name(name, zone, project),
+            "state": "READY",
+            "networkEndpoints": [{"ipAddress": f"192.0.2.{host}"}],
+            "queuedResource": JOB,
+            "multisliceNode": True,
+        }
+        | fields
+        for host, name in enumerate(names, first_host)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("request_options", "names"),
+    [
+        ({"node_count": 12}, [f"job-{index}" for index in range(12)]),
+        ({"node_count": 2, "prefix": "part-7"}, ["part-7-0", "part-7-1"]),
+        ({"node_ids": ["trainer"]}, ["trainer"]),
+        ({}, ["job"]),
+    ],
+)
+def test_a_file_answers_as_the_api_does(emulator, cloud, start, from_file, request_options, names):
+    cloud.queue(JOB, accelerator_type="v4-16", state="ACTIVE", **request_options)
+    requests = QueuedResourceSource(Endpoint.parse(emulator.grpc_url), PROJECT, None)
+    api = start(cloud_source(emulator.grpc_url), requests).refresh()
+    nodes = [cloud.get(node_name(name)) for name in names]
+    file = from_file(sorted(nodes, key=lambda node: node["name"], reverse=True))
+    last = nodes[-1]["networkEndpoints"][1]["ipAddress"]
+    assert file.get(f"/whoami?ip={last}").json["rank"] == 2 * len(names) - 1
+    for path in (
+        "/tpus/job/endpoints",
+        f"/tpus/{names[-1]}/endpoints",
+        f"/tpus/job/env?framework=jax&rank={2 * len(names) - 1}",
+        f"/whoami?ip={last}",
+    ):
+        ours, theirs = file.get(path), api.get(path)
+        assert (ours.status, ours.text.replace("inventory", "cloud-tpu")) == (200, theirs.text)
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        slices("job-0"),
+        slices("job-1"),
+        slices("job-1", "job-2"),
+        slices("job-0", "job-2"),
+        slices("job-0", "job-01"),
+        slices("job-0", "other-1"),
+        slices("job-0", "job-1", "extra"),
+        slices("first", "second", multisliceNode=False),
+        slices("job-0", "job-1", queuedResource=None),
+        slices("job-0") + slices("job-1", zone=OTHER_ZONE, first_host=20),
+        slices("job-0") + slices("job-1", project="another", first_host=20),
+    ],
+)
+def test_slices_that_may_not_be_all_give_no_rank(from_file, nodes):
+    rig = from_file(nodes)
+    assert rig.get("/whoami?ip=192.0.2.10").code == "unavailable"
+    assert rig.get("/tpus/job/endpoints").status != 200
+    name = nodes[0]["name"].rpartition("/")[2]
+    assert rig.get(f"/tpus/{name}/master").text == "grpc://192.0.2.10:8470\n"
+
+
+def test_groups_of_one_name_in_two_zones_stay_apart(from_file):
+    rig = from_file(slices("job-0", "job-1") + slices("job-0", "job-1", zone=OTHER_ZONE, first_host=20))
+    assert rig.get("/tpus/job/endpoints").code == "ambiguous"
+    there = rig.get(f"/tpus/job/endpoints?zone={OTHER_ZONE}").json
+    assert there["endpoints"] == ["192.0.2.20:8470", "192.0.2.21:8470"]
+
+
+def test_a_group_is_gone_if_one_slice_is(from_file):
+    rig = from_file(slices("job-0") + slices("job-1", first_host=20, state="PREEMPTED"))
+    assert rig.get("/tpus/job/endpoints").code == "gone"
+
+
+def test_a_group_changes_no_generation(from_file):
+    plain = from_file(slices("job-0", "job-1", queuedResource=None, multisliceNode=None)).get("/tpus/job-1")
+    grouped = from_file(slices("job-0", "job-1")).get("/tpus/job-1")
+    assert (plain.json["group"], grouped.json["group"]) == (None, "job")
+    assert plain.json["generation"] == grouped.json["generation"]
