@@ -84,7 +84,7 @@ def test_workers_are_in_the_order_of_their_indices(here):
 
 def test_node_labels_outrank_the_selector(here):
     job = here.apply(kube.job("train", 1))
-    here.described("train", reason="it has no pods yet", accelerator_type="v5litepod-8", zone=None)
+    here.described("train", reason="it has no pods yet", accelerator_type="v5litepod-4", zone=None)
     labels = {
         "cloud.google.com/gke-tpu-accelerator": "tpu7x",
         "cloud.google.com/gke-tpu-topology": "2x2x1",

@@ -206,7 +206,7 @@ def test_a_denial_names_the_fix_and_ends_with_a_role_for_the_namespace(
         binding = {"apiVersion": "rbac.authorization.k8s.io/v1", "kind": "RoleBinding", "roleRef": role}
         apiserver.apply(binding | {"metadata": {"name": "narrow"}, "subjects": [account]}, namespace)
         answer(service)
-        assert service.get("/tpus/train").json["accelerator_type"] == "v5litepod-8"
+        assert service.get("/tpus/train").json["accelerator_type"] == "v5litepod-4"
 
 
 def test_a_custom_resource_that_is_installed_later_is_found(apiserver, namespace, source):

@@ -10,7 +10,7 @@ from tests.running import eventually
 from tpu_discovery_service.sources import SourceError
 from tpu_discovery_service.sources.kubernetes import cluster_sources
 from tpu_discovery_service.sources.kubernetes.access import Access
-from tpu_discovery_service.sources.kubernetes.nodes import Machine
+from tpu_discovery_service.sources.kubernetes.hardware import Machine
 
 CLOSED = "https://127.0.0.1:9"
 PLUGIN = {"apiVersion": "client.authentication.k8s.io/v1beta1"}

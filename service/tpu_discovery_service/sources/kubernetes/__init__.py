@@ -1,6 +1,6 @@
 """The Kubernetes source: pods that request TPUs, as slices.
 
-access -> cluster -> feed, of pods, workloads and nodes -> grouping -> slice -> source
+access -> cluster -> feed, of pods, workloads and hardware -> grouping -> slice -> source
 """
 
 from .source import cluster_sources

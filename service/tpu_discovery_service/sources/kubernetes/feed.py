@@ -33,8 +33,15 @@ class Pace:
 
 class Feed(Generic[Record]):
     def __init__(
-        self, cluster: Cluster, resource: Resource[Record], namespace: str | None, pace: Pace
+        self,
+        cluster: Cluster,
+        resource: Resource[Record],
+        namespace: str | None,
+        pace: Pace,
+        update: Callable[[Record, Record | None], Record | None] = lambda _, after: after,
     ) -> None:
+        """`update` is told when a known object changes or is deleted, and gives the record to keep."""
+        self._update = update
         self.plural = resource.plural
         self.failure: Failure | None = None
         self.confirmed = -math.inf
@@ -115,6 +122,9 @@ class Feed(Generic[Record]):
 
     def _replace(self, by_uid: dict[str, Record], version: str | None, as_of: float) -> None:
         with self._lock:
+            for uid, before in self._by_uid.items():
+                if (after := self._update(before, by_uid.get(uid))) is not None:
+                    by_uid[uid] = after
             if news := by_uid != self._by_uid:
                 self._by_uid, self._records = by_uid, None
         self._version, self.confirmed = version, as_of
@@ -141,7 +151,9 @@ class Feed(Generic[Record]):
     def _apply(self, change: Change) -> bool:
         record = None if change.type == "DELETED" else self._resource.reduce(change.object)
         with self._lock:
-            if record == self._by_uid.get(change.uid):
+            if (before := self._by_uid.get(change.uid)) is not None:
+                record = self._update(before, record)
+            if record == before:
                 return False
             if record is None:
                 del self._by_uid[change.uid]

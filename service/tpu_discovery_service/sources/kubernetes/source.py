@@ -12,25 +12,26 @@ from .access import Access
 from .cluster import Cluster
 from .feed import Feed, Pace
 from .grouping import Contents, slices
-from .nodes import NODES, Machine
-from .pods import PODS
+from .hardware import NODES, Node
+from .pods import PODS, PodHistory
 from .slice import SOURCE, Slice
 from .workloads import JOB_SETS, JOBS, RAY_CLUSTERS
 
 
 class KubernetesSource:
-    def __init__(self, scope: Scope, cluster: Cluster, nodes: Feed[tuple[str, Machine]], pace: Pace) -> None:
+    def __init__(self, scope: Scope, cluster: Cluster, nodes: Feed[Node], pace: Pace) -> None:
         self.scope = scope
         self._pace = pace
-        self._pods = Feed(cluster, PODS, scope.namespace, pace)
+        self._history = PodHistory()
+        self._pods = Feed(cluster, PODS, scope.namespace, pace, self._history.update)
         self._jobs = Feed(cluster, JOBS, scope.namespace, pace)
         self._job_sets = Feed(cluster, JOB_SETS, scope.namespace, pace)
         self._ray_clusters = Feed(cluster, RAY_CLUSTERS, scope.namespace, pace)
         self._needed: list[Feed[Any]] = [self._pods, self._jobs, self._job_sets, self._ray_clusters]
-        # Nodes only describe the hardware, and a role for one namespace cannot read them.
+        # Nodes only describe the hardware and its health, and a role for one namespace cannot read them.
         self._nodes = nodes
         self._contents = Contents()
-        self._converted: dict[Slice, Tpu] = {}
+        self._converted: dict[tuple[str, str], tuple[Slice, Tpu]] = {}
         self._tpus: tuple[Tpu, ...] = ()
 
     def watch(self, changed: Callable[[], None]) -> None:
@@ -62,19 +63,27 @@ class KubernetesSource:
             )
 
     def _current(self) -> tuple[Tpu, ...]:
+        # Pods come first: by the time that one is missing from its feed, the history has it.
+        pods, jobs = self._pods.records(), self._jobs.records()
+        nodes_known = time.monotonic() - self._nodes.confirmed <= self._pace.silence
         contents = Contents(
-            self._pods.records(),
-            self._jobs.records(),
+            pods,
+            jobs,
             self._job_sets.records(),
             self._ray_clusters.records(),
-            self._nodes.records(),
+            self._nodes.records() if nodes_known else (),
+            self._history.deleted({job.workload.uid for job in jobs}),
         )
         if contents != self._contents:
-            known = self._converted
-            self._converted = {each: known.get(each) or each.to_tpu() for each in slices(contents)}
-            self._tpus = tuple(sorted(self._converted.values(), key=_place))
+            converted = [(each, self._convert(each)) for each in slices(contents)]
+            self._converted = {(each.workload.namespace, each.name): (each, tpu) for each, tpu in converted}
+            self._tpus = tuple(sorted((tpu for _, tpu in converted), key=_place))
         self._contents = contents
         return self._tpus
+
+    def _convert(self, found: Slice) -> Tpu:
+        known = self._converted.get((found.workload.namespace, found.name))
+        return known[1] if known and known[0] == found else found.to_tpu()
 
 
 def cluster_sources(

@@ -1,5 +1,6 @@
 """The parts of Kubernetes' JSON that every kind shares. The decoder skips whatever is not declared."""
 
+import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Generic, TypeVar
@@ -9,7 +10,7 @@ from msgspec import Raw, Struct
 Record = TypeVar("Record")
 Labels = tuple[tuple[str, str], ...]
 
-_TPU = "google.com/tpu"
+TPU = "google.com/tpu"
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,7 @@ class Metadata(Message, frozen=True):
     namespace: str = ""
     creation_timestamp: str | None = None
     deletion_timestamp: str | None = None
+    deletion_grace_period_seconds: int | None = None
     labels: dict[str, str] = {}
     annotations: dict[str, str] = {}
     owner_references: tuple[Owner, ...] = ()
@@ -65,19 +67,34 @@ class Variable(Message, frozen=True):
     value: str = ""
 
 
+class Claim(Message, frozen=True):
+    name: str
+
+
 class Resources(Message, frozen=True):
-    limits: dict[str, str | float] = {}
-    requests: dict[str, str | float] = {}
+    limits: dict[str, str | int | float] = {}
+    requests: dict[str, str | int | float] = {}
+    claims: tuple[Claim, ...] = ()
 
 
 class Container(Message, frozen=True):
     resources: Resources = Resources()
     env: tuple[Variable, ...] = ()
+    restart_policy: str = ""
 
     @property
-    def has_tpu(self) -> bool:
-        amounts = (self.resources.limits.get(_TPU, 0), self.resources.requests.get(_TPU, 0))
-        return any(amount not in (0, "0") for amount in amounts)
+    def tpus(self) -> str | None:
+        """The quantity that it requests, if any."""
+        amounts = (self.resources.limits.get(TPU, 0), self.resources.requests.get(TPU, 0))
+        return next((str(amount) for amount in amounts if amount not in (0, "0")), None)
+
+    def variable(self, name: str) -> str | None:
+        """Of several with one name, the last counts. It is empty if its value comes from elsewhere."""
+        return next((each.value for each in reversed(self.env) if each.name == name), None)
+
+
+class Toleration(Message, frozen=True):
+    key: str = ""
 
 
 class PodSpec(Message, frozen=True):
@@ -85,14 +102,28 @@ class PodSpec(Message, frozen=True):
     init_containers: tuple[Container, ...] = ()
     node_name: str = ""
     node_selector: dict[str, str] = {}
+    restart_policy: str = ""
+    tolerations: tuple[Toleration, ...] = ()
 
     @property
-    def tpu_container(self) -> Container | None:
-        return next((each for each in self.containers + self.init_containers if each.has_tpu), None)
+    def tpu_containers(self) -> list[Container]:
+        """Those that hold TPUs at the same time. Init containers, but for sidecars, run one by one."""
+        sidecars = (each for each in self.init_containers if each.restart_policy == "Always")
+        together = [each for each in (*self.containers, *sidecars) if each.tpus]
+        return together or [each for each in self.init_containers if each.tpus][:1]
+
+
+class TemplateMetadata(Message, frozen=True):
+    annotations: dict[str, str] = {}
 
 
 class Template(Message, frozen=True):
+    metadata: TemplateMetadata = TemplateMetadata()
     spec: PodSpec = PodSpec()
+
+
+def number(text: str | None) -> int | None:
+    return int(text) if text and re.fullmatch(r"[0-9]{1,9}", text) else None
 
 
 def first_true(conditions: Iterable[Condition], *types: str) -> Condition | None:

@@ -1,11 +1,11 @@
 """Jobs, JobSets and RayClusters: how many workers each declares, and whether it still runs."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from msgspec import Raw, json
 
-from .nodes import Machine
+from .hardware import Needs
 from .wire import Condition, Labels, Message, Metadata, Owner, Resource, Template, first_true
 
 # A Job has the last two from the moment that its outcome is certain, while its pods are still being stopped.
@@ -16,6 +16,7 @@ _ENDINGS = {
     "SuccessCriteriaMet": "Complete",
     "FailureTarget": "Failed",
 }
+_DEFAULT_GROUP = "default"
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -30,6 +31,8 @@ class Workload:
     ended: str | None = None
     """Complete, Completed, Failed or Deleting."""
     reason: str | None = None
+    succeeded: bool = False
+    """It stays so while the workload is being deleted."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,7 +40,7 @@ class Shape:
     """What a workload declares about one slice."""
 
     size: int | None
-    wants: Machine
+    needs: Needs
     flaw: str | None = None
     """Why its pods can never be a whole slice."""
 
@@ -47,24 +50,48 @@ class Job:
     workload: Workload
     shape: Shape
     job_set: Owner | None
+    completed: str
+    """The indices that it counts as done, such as "0,2-3"."""
+
+
+@dataclass(frozen=True, slots=True)
+class ReplicatedJob:
+    name: str
+    replicas: int
+    shape: Shape
+    succeeded: int
 
 
 @dataclass(frozen=True, slots=True)
 class JobSet:
     workload: Workload
-    jobs: tuple[tuple[str, int, Shape], ...]
-    """The name, replicas and shape of each replicated job that requests TPUs, in the order declared."""
+    groups: tuple[tuple[str, tuple[ReplicatedJob, ...]], ...]
+    """The name of each group, and its replicated jobs that ask for TPUs, in the order declared."""
+
+
+@dataclass(frozen=True, slots=True)
+class WorkerGroup:
+    hosts: int
+    """The pods in one replica."""
+    replicas: int
+    autoscales: bool
 
 
 @dataclass(frozen=True, slots=True)
 class RayCluster:
     workload: Workload
-    hosts: tuple[tuple[str, int], ...]
-    """For each worker group, the pods in one replica."""
+    groups: Mapping[str, WorkerGroup]
+
+
+class _Count(Message, frozen=True):
+    name: str
+    succeeded: int = 0
 
 
 class _Status(Message, frozen=True):
     conditions: tuple[Condition, ...] = ()
+    completed_indexes: str = ""
+    replicated_jobs_status: tuple[_Count, ...] = ()
 
 
 class _JobSpec(Message, frozen=True):
@@ -85,10 +112,17 @@ class _JobTemplate(Message, frozen=True):
     spec: _JobSpec = _JobSpec()
 
 
+class _Dependency(Message, frozen=True):
+    name: str
+    status: str
+
+
 class _ReplicatedJob(Message, frozen=True):
     name: str
     template: _JobTemplate
     replicas: int = 1
+    group_name: str = _DEFAULT_GROUP
+    depends_on: tuple[_Dependency, ...] = ()
 
 
 class _JobSetSpec(Message, frozen=True):
@@ -105,10 +139,14 @@ class _JobSet(Message, frozen=True):
 class _WorkerGroup(Message, frozen=True):
     group_name: str
     num_of_hosts: int = 1
+    replicas: int = 0
+    min_replicas: int = 0
+    max_replicas: int = 2**31 - 1
 
 
 class _RaySpec(Message, frozen=True):
     worker_group_specs: tuple[_WorkerGroup, ...] = ()
+    enable_in_tree_autoscaling: bool = False
     suspend: bool = False
 
 
@@ -119,37 +157,67 @@ class _RayCluster(Message, frozen=True):
 
 def _job(raw: Raw) -> Job | None:
     job = json.decode(raw, type=_Job)
-    if not job.spec.template.spec.tpu_container:
+    if not (shape := _shape(job.spec)):
         return None
     workload = _workload("Job", job.metadata, job.spec.suspend, job.status.conditions)
-    return Job(workload, _shape(job.spec), job.metadata.controller("JobSet"))
+    completed = job.status.completed_indexes
+    if workload.reason == "SuccessPolicy" or (workload.ended == "Deleting" and not workload.succeeded):
+        completed = ""  # its remaining pods are stopped on purpose, so how they exit means nothing
+    elif workload.succeeded and shape.size == 1:
+        completed = "0"  # a Job of one pod need not be indexed
+    return Job(workload, shape, job.metadata.controller("JobSet"), completed)
 
 
 def _job_set(raw: Raw) -> JobSet | None:
     whole = json.decode(raw, type=_JobSet)
-    jobs = tuple(
-        (each.name, each.replicas, _shape(each.template.spec))
-        for each in whole.spec.replicated_jobs
-        if each.template.spec.template.spec.tpu_container
-    )
+    succeeded = {each.name: each.succeeded for each in whole.status.replicated_jobs_status}
+    # A job can depend only on earlier ones. One that waits for another to be Ready, as under the InOrder
+    # start-up policy, runs beside it.
+    after: dict[str, set[str]] = {}
+    by_group_name: dict[str, set[str]] = {}
+    stages: dict[tuple[str, frozenset[str]], list[ReplicatedJob]] = {}
+    for each in whole.spec.replicated_jobs:
+        waited = {one.name for one in each.depends_on if one.status == "Complete"}
+        after[each.name] = waited.union(*(after.get(one.name, ()) for one in each.depends_on))
+        if each.replicas > 0 and (shape := _shape(each.template.spec)):
+            peers = by_group_name.setdefault(each.group_name, set())
+            stage = stages.setdefault((each.group_name, frozenset(after[each.name] & peers)), [])
+            stage.append(ReplicatedJob(each.name, each.replicas, shape, succeeded.get(each.name, 0)))
+            peers.add(each.name)
+    groups = []
+    for (group_name, earlier), jobs in stages.items():
+        named = group_name != _DEFAULT_GROUP and len(by_group_name) > 1
+        parts = [whole.metadata.name, group_name if named else "", jobs[0].name if earlier else ""]
+        groups.append(("-".join(filter(None, parts)), tuple(jobs)))
     workload = _workload("JobSet", whole.metadata, whole.spec.suspend, whole.status.conditions)
-    return JobSet(workload, jobs) if jobs else None
+    return JobSet(workload, tuple(groups)) if groups else None
 
 
 def _ray_cluster(raw: Raw) -> RayCluster:
     cluster = json.decode(raw, type=_RayCluster)
-    hosts = tuple((group.group_name, group.num_of_hosts) for group in cluster.spec.worker_group_specs)
-    return RayCluster(_workload("RayCluster", cluster.metadata, cluster.spec.suspend, ()), hosts)
+    groups = {
+        each.group_name: WorkerGroup(
+            each.num_of_hosts,
+            max(each.min_replicas, min(each.replicas, each.max_replicas)),
+            cluster.spec.enable_in_tree_autoscaling and each.min_replicas < each.max_replicas,
+        )
+        for each in cluster.spec.worker_group_specs
+    }
+    return RayCluster(_workload("RayCluster", cluster.metadata, cluster.spec.suspend, ()), groups)
 
 
-def _shape(spec: _JobSpec) -> Shape:
+def _shape(spec: _JobSpec) -> Shape | None:
+    """None if its pods ask for no TPU."""
+    needs = Needs.of(spec.template.spec, spec.template.metadata.annotations)
+    if needs is None:
+        return None
     size = spec.parallelism if spec.completions is None else spec.completions
     flaw = None
     if size > 1 and spec.completion_mode == "NonIndexed":
         flaw = "its completionMode is not Indexed, so its pods have no order"
     elif spec.parallelism < size:
         flaw = f"its parallelism lets only {spec.parallelism} of {size} workers run at once"
-    return Shape(size, Machine.of(spec.template.spec.node_selector), flaw)
+    return Shape(size, needs, flaw)
 
 
 def _workload(kind: str, metadata: Metadata, suspended: bool, conditions: Sequence[Condition]) -> Workload:
@@ -165,6 +233,7 @@ def _workload(kind: str, metadata: Metadata, suspended: bool, conditions: Sequen
         suspended=suspended,
         ended="Deleting" if metadata.deletion_timestamp else ended,
         reason=reason,
+        succeeded=ended in ("Complete", "Completed"),
     )
 
 

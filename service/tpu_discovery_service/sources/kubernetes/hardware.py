@@ -1,0 +1,204 @@
+"""The TPUs that pods ask for, the nodes that they run on, and whether the two make one slice."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+from msgspec import Raw, field, json
+
+from ...fleet.accelerators import Hardware, hardware
+from .wire import TPU, Condition, Container, Message, Metadata, PodSpec, Resource, number
+
+_ACCELERATOR = "cloud.google.com/gke-tpu-accelerator"
+_SLICE_TOPOLOGY = "cloud.google.com/gke-tpu-slice-topology"
+_RECLAIMABLE = ("cloud.google.com/gke-spot", "cloud.google.com/gke-preemptible")
+
+# The Cloud TPU API's name for each, and how much a chip adds to that name's suffix.
+_FAMILIES = {
+    "tpu-v3-device": ("v3", 2),
+    "tpu-v3-slice": ("v3", 2),
+    "tpu-v4-podslice": ("v4", 2),
+    "tpu-v5p-slice": ("v5p", 2),
+    "tpu-v5-lite-device": ("v5litepod", 1),
+    "tpu-v5-lite-podslice": ("v5litepod", 1),
+    "tpu-v6e-slice": ("v6e", 1),
+    "tpu7x": ("tpu7x", 2),
+}
+_HOST_CHIPS = 4  # in each host of a multi-host slice, in every generation so far
+_CUBE_CHIPS = 64  # a super-slice joins node pools of this size
+
+
+@dataclass(frozen=True, slots=True)
+class Machine:
+    """What a node's labels, or a pod's selector for them, say about the hardware."""
+
+    accelerator: str | None = None
+    topology: str | None = None
+    zone: str | None = None
+    spot: bool = False
+
+    @classmethod
+    def of(cls, labels: Mapping[str, str]) -> Self:
+        return cls(
+            labels.get(_ACCELERATOR),
+            labels.get("cloud.google.com/gke-tpu-topology"),
+            labels.get("topology.kubernetes.io/zone"),
+            any(labels.get(label) == "true" for label in _RECLAIMABLE),
+        )
+
+    def hardware(self, chips: int | None = None) -> Hardware:
+        """Of the whole topology, or else of so many chips. An unknown accelerator keeps GKE's name for it."""
+        topology, chips = (None, chips) if chips else (self.topology, _chips_in(self.topology))
+        if self.accelerator not in _FAMILIES or not chips:
+            return Hardware(self.accelerator, topology, chips, None)
+        family, per_chip = _FAMILIES[self.accelerator]
+        return hardware(f"{family}-{chips * per_chip}", None, topology, 0)
+
+
+@dataclass(frozen=True, slots=True)
+class Node:
+    """It holds no times, so a heartbeat changes nothing."""
+
+    name: str
+    machine: Machine
+    pool: str | None
+    """None in a slice that GKE formed on demand, which may span node pools."""
+    chips: int | None
+    ready: bool
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Needs:
+    """What one pod asks for."""
+
+    selected: Machine = Machine()
+    chips: int | None = None
+    """None for a resource claim, which takes all the chips of its host."""
+    containers: int = 1
+    topology: str | None = None
+    """The shape of its sub-slice or super-slice."""
+    bounds: int | None = None
+    """How many hosts or processes its own variables tell libtpu to expect."""
+    slices: int | None = None
+    """MEGASCALE_NUM_SLICES. 0 if that is set, but not to a number."""
+
+    @classmethod
+    def of(cls, spec: PodSpec, annotations: Mapping[str, str]) -> Self | None:
+        """None if it asks for no TPU."""
+        containers = spec.tpu_containers
+        if not (containers or _claims_tpus(spec, annotations)):
+            return None
+        first = containers[0] if containers else next(c for c in spec.containers if c.resources.claims)
+        slices, topology = first.variable("MEGASCALE_NUM_SLICES"), annotations.get(_SLICE_TOPOLOGY)
+        return cls(
+            selected=Machine.of(spec.node_selector),
+            chips=sum(number(each.tpus) or 0 for each in containers) or None,
+            containers=len(containers) or 1,
+            topology=topology if topology and _chips_in(topology) else None,
+            bounds=_bounds(first),
+            slices=None if slices is None else number(slices) or 0,
+        )
+
+
+def _claims_tpus(spec: PodSpec, annotations: Mapping[str, str]) -> bool:
+    """A claim does not name its kind of device in the pod. A pod that is meant for a TPU node gets TPUs."""
+    return any(each.resources.claims for each in spec.containers) and (
+        _ACCELERATOR in spec.node_selector
+        or _SLICE_TOPOLOGY in annotations
+        or any(each.key == TPU for each in spec.tolerations)
+    )
+
+
+def _bounds(container: Container) -> int | None:
+    text = container.variable("TPU_PROCESS_BOUNDS") or container.variable("TPU_HOST_BOUNDS")
+    return math.prod(number(side) or 0 for side in text.split(",", 3)) or None if text else None
+
+
+def _chips_in(topology: str | None) -> int | None:
+    return hardware(None, None, topology, 0).chips
+
+
+@dataclass(frozen=True)
+class Placement:
+    """A slice's pods on their nodes. Whatever is not known is taken to fit."""
+
+    needs: Needs
+    pods: int | None
+    nodes: Sequence[Node]
+
+    @property
+    def machine(self) -> Machine:
+        machine = self.nodes[0].machine if self.nodes else self.needs.selected
+        return replace(machine, topology=self.needs.topology or machine.topology)
+
+    def hardware(self) -> Hardware:
+        whole, chips = self.machine.hardware(), self._chips
+        if chips is None or chips == whole.chips:
+            return whole
+        own = self.machine.hardware(chips)
+        if whole.chips and chips < whole.chips and not self.mismatch():
+            # The shape of part of one host follows from its size. Across hosts it does not.
+            return own if self.pods == 1 else replace(own, topology=None)
+        return replace(whole, chips=chips, num_shards=own.num_shards)
+
+    def mismatch(self) -> str | None:
+        """Why libtpu cannot join these pods into one slice."""
+        topology, chips, needs = self.machine.topology, self._chips, self.needs
+        whole = _chips_in(topology)
+        if not (whole and self.pods and self._takes_hosts_of_several(whole)) or needs.bounds == 1:
+            return None
+        if chips and chips < whole and not (needs.bounds and needs.bounds <= self.pods * needs.containers):
+            return f"its pods have {chips} chips, but the topology {topology} has {whole}"
+        pools = sorted({node.pool for node in self.nodes if node.pool})
+        several_slices = needs.slices is not None and (chips or 0) > whole
+        if len(pools) > 1 and not (several_slices or self._is_super_slice(whole)):
+            return f"its pods are in node pools {pools[0]} and {pools[1]}, but a {topology} slice is in one"
+        return None
+
+    @property
+    def _host_chips(self) -> int | None:
+        return self.nodes[0].chips if self.nodes else None
+
+    @property
+    def _chips(self) -> int | None:
+        each = self.needs.chips or self._host_chips
+        return each * self.pods if each and self.pods else None
+
+    def _takes_hosts_of_several(self, whole: int) -> bool:
+        """Whether each pod has a whole host of a multi-host slice. Other pods can each work alone."""
+        host = self._host_chips
+        if host is None:
+            # A 2x4 slice can be one host or two.
+            alone = self.pods == 1 and self.machine.hardware().fewest_workers == 1
+            host = whole if alone else max(self.needs.chips or 0, _HOST_CHIPS)
+        return whole > host and (self.needs.chips or host) >= host
+
+    def _is_super_slice(self, whole: int) -> bool:
+        pool = _chips_in(self.nodes[0].machine.topology) or _CUBE_CHIPS
+        return self.needs.topology is not None and whole > min(pool, _CUBE_CHIPS)
+
+
+class _Status(Message, frozen=True):
+    capacity: dict[str, str] = field(default_factory=dict)
+    conditions: tuple[Condition, ...] = ()
+
+
+class _Node(Message, frozen=True):
+    metadata: Metadata
+    status: _Status = _Status()
+
+
+def _reduce(raw: Raw) -> Node:
+    node = json.decode(raw, type=_Node)
+    labels, status = node.metadata.labels, node.status
+    return Node(
+        node.metadata.name,
+        Machine.of(labels),
+        None if "cloud.google.com/gke-tpu-slice" in labels else labels.get("cloud.google.com/gke-nodepool"),
+        number(labels.get("cloud.google.com/gke-accelerator-count") or status.capacity.get(TPU)) or None,
+        all(each.status == "True" for each in status.conditions if each.type == "Ready"),
+    )
+
+
+NODES = Resource("/api/v1", "nodes", _reduce, selector=_ACCELERATOR)
