@@ -51,6 +51,19 @@ def test_changes_between_pages_neither_skip_nor_repeat_a_node(cloud, client):
     assert seen == list("cdefgh")
 
 
+def test_paging_by_offset_skips_a_node_when_another_is_deleted(cloud, client, http):
+    for node in "abcde":
+        cloud.create(name(node))
+    cloud.set_page_size(2)
+    assert http("POST", "/emulator/paging", json={"by": "offset"}).ok
+    assert short_names(client.list_nodes(parent=ZONE)) == list("abcde")
+    assert http("POST", "/emulator/delete-between-pages", json={"name": name("a")}).ok
+    assert short_names(client.list_nodes(parent=ZONE)) == list("abde")
+    assert short_names(client.list_nodes(parent=ZONE)) == list("bcde")
+    assert http("POST", "/emulator/paging", json={"by": "size"}).status_code == 400
+    assert http("POST", "/emulator/delete-between-pages", json={"name": name("a")}).status_code == 404
+
+
 def test_an_unreachable_zone_is_left_out_and_reported_once(cloud, client):
     for each in (name("a"), name("b"), name("c", "zone-b")):
         cloud.create(each)

@@ -49,6 +49,16 @@ def test_nodes_are_named_as_asked_and_point_back(cloud, client, options, ids, mu
         assert [each.isdigit() for each in projects] == [multislice, not multislice]
 
 
+def test_a_multislice_request_has_a_spec_for_each_slice(cloud, client):
+    cloud.queue(Q, node_count=2)
+    specs = client.get_queued_resource(name=Q).tpu.node_spec
+    assert [(each.node_id, each.node.multislice_node, each.node.queued_resource) for each in specs] == [
+        ("q-0", True, Q),
+        ("q-1", True, Q),
+    ]
+    assert not any("multislice_params" in each for each in specs)
+
+
 @pytest.mark.parametrize("end", ["SUSPENDED", "FAILED"])
 def test_nodes_follow_the_request(cloud, client, end):
     cloud.queue(Q, accelerator_type="v4-32")

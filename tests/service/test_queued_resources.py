@@ -45,6 +45,17 @@ def test_a_request_answers_from_the_moment_that_it_is_made(cloud, start, api_url
     ]
 
 
+def test_a_request_that_only_counts_its_slices_is_the_same_group(cloud, start, api_url):
+    spec = {
+        "multisliceParams": {"nodeCount": 2, "nodeIdPrefix": "part"},
+        "node": {"acceleratorType": "v4-16"},
+    }
+    cloud.put_queued({"name": JOB, "tpu": {"nodeSpec": [spec]}})
+    cloud.advance(JOB, "ACTIVE")
+    whole = start(*sources(api_url)).refresh().get("/tpus/job/endpoints").json
+    assert ([each["name"] for each in whole["slices"]], len(whole["endpoints"])) == (["part-0", "part-1"], 4)
+
+
 def test_slices_are_joined_in_numeric_order(cloud, rig):
     cloud.queue(JOB, node_count=12, accelerator_type="v4-16")
     cloud.advance(JOB, "ACTIVE")

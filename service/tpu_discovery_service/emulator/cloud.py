@@ -15,7 +15,7 @@ from .faults import Failure, Faults, Garbling, Shortage
 from .gke_api import GkeApi
 from .machine_types import MachineTypes
 from .messages import Encoding, parse_node
-from .names import Parent, collection_of
+from .names import Parent, collection_of, numbered
 from .node_pools import NodePools
 from .nodes import Nodes
 from .operations import Operations
@@ -108,9 +108,11 @@ class Cloud:
     ) -> None:
         """Make a realistic queued resource, in place of any of that name. `node_count` means multislice."""
         zone = Parent.of(name, "queuedResources").zone
-        namings = queued_factory.naming(name, node_ids, node_count, prefix)
+        ids = queued_factory.node_ids_of(name, node_ids, node_count, prefix)
         accelerator_type = text("acceleratorType", accelerator_type)
-        resource = queued_factory.new_resource(name, namings, accelerator_type, flag("spot", spot))
+        resource = queued_factory.new_resource(
+            name, ids, accelerator_type, spot=flag("spot", spot), multislice=node_count is not None
+        )
         self._queued.start(name, resource, queued_factory.new_state(state, None, None, zone))
 
     def put_queued(self, resource: Mapping[str, Any]) -> None:
@@ -200,6 +202,18 @@ class Cloud:
     def set_page_size(self, size: int) -> None:
         """Put at most this many items on a page, whatever the caller asks for. `heal` leaves it."""
         self.tpu_api.largest_page = whole("size", size, 1)
+
+    def set_paging(self, by: str) -> None:
+        """A page starts after the last `name` given, or at an `offset`, which a deletion shifts.
+
+        `heal` leaves it.
+        """
+        self.tpu_api.pages_by_offset = choice("by", by, ("name", "offset")) == "offset"
+
+    def delete_between_pages(self, name: str) -> None:
+        """Delete a node or queued resource just after a listing gives it on a page that is not the last."""
+        self.get(name)
+        self.tpu_api.after_page[numbered(name)] = lambda: self.delete(name)
 
     def release(self) -> None:
         """Let the calls that are being delayed go on. Later ones are delayed as before."""

@@ -28,6 +28,8 @@ def routes(cloud: Cloud) -> Blueprint:
         "garble": cloud.garble,
         "unreachable": cloud.set_unreachable,
         "page-size": cloud.set_page_size,
+        "paging": cloud.set_paging,
+        "delete-between-pages": cloud.delete_between_pages,
         "operation-time": cloud.set_operation_time,
         "stock-out": cloud.stock_out,
         "heal": cloud.heal,

@@ -1,5 +1,6 @@
 """Errors in Google's shape: one `google.rpc.Status`, which each transport then spells its own way."""
 
+import secrets
 from dataclasses import dataclass
 from typing import Self
 
@@ -50,6 +51,13 @@ _BY_REASON = {
     "LOCATION_POLICY_VIOLATED": _Wording(
         "Location {location} is not found or access is unauthorized.", ("consumer", "location", "service")
     ),
+    "CONSUMER_INVALID": _Wording("Permission denied on resource project {project}."),
+    "USER_PROJECT_DENIED": _Wording("Caller does not have required permission to use project {project}."),
+    "BILLING_DISABLED": _Wording("This API method requires billing to be enabled."),
+    "SECURITY_POLICY_VIOLATED": _Wording(
+        "Request is prohibited by organization's policy. vpcServiceControlsUniqueIdentifier: {uid}",
+        ("consumer", "service", "uid"),
+    ),
 }
 _BY_STATUS = {
     401: _Wording("Request had invalid authentication credentials."),
@@ -64,6 +72,8 @@ _OTHER = _Wording("The call failed.")
 
 
 def usual_status(reason: str | None) -> int:
+    if reason == "RATE_LIMIT_EXCEEDED":
+        return 429
     return 403 if reason in _BY_REASON else 503
 
 
@@ -108,4 +118,5 @@ def _facts(call: Call) -> dict[str, str]:
         "resource": call.resource,
         "service": call.service,
         "title": _TITLES[call.service],
+        "uid": secrets.token_urlsafe(12),
     }

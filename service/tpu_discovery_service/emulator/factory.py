@@ -1,6 +1,5 @@
 """Makes nodes that look like Google's."""
 
-import math
 import secrets
 from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
@@ -14,7 +13,6 @@ from .arguments import whole
 from .messages import Node, overwrite, parse_node
 from .names import Parent
 
-_CHIPS_PER_POD_WORKER = 4
 _MOST_WORKERS = 10_000
 _BASE_RUNTIME = "tpu-ubuntu2204-base"
 _FAMILIES = {  # acceleratorConfig.type, runtimeVersion
@@ -84,8 +82,7 @@ def addresses_needed(node: Node, workers: int | None = None) -> int:
 
 def _usual_workers(accelerator_type: str) -> int:
     """One for a type that fits one machine, or that is unknown."""
-    parts = hardware(accelerator_type, None, None, 0)
-    return math.ceil(parts.chips / _CHIPS_PER_POD_WORKER) if parts.chips and parts.fewest_workers > 1 else 1
+    return hardware(accelerator_type, None, None, 0).fewest_workers
 
 
 def add_endpoints(node: Node, addresses: Iterable[str]) -> None:

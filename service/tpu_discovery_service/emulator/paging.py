@@ -1,7 +1,7 @@
 """Pages of a listing.
 
-A token holds the last name given, not a position. So a node that exists throughout a listing is in it
-exactly once, whatever is created or deleted meanwhile.
+A token holds both the last name given and how many were given. Going by the name, a node that exists
+throughout a listing is in it exactly once. Going by the offset, a deletion between pages skips one.
 """
 
 import base64
@@ -14,6 +14,7 @@ from google.cloud import tpu_v2
 
 from tpu_discovery._errors import InvalidRequest
 
+from .arguments import whole
 from .messages import Encoding
 
 _FIRST_FIELD = b"\x0a"  # protobuf's tag for field 1, length-delimited
@@ -32,6 +33,7 @@ class Cursor:
     listing: str
     page: int = 1
     after: str = ""
+    offset: int = 0
     skipped_zones: tuple[str, ...] = ()
     """Zones that an earlier page called unreachable. They stay out of the listing."""
 
@@ -44,8 +46,8 @@ class Cursor:
         except (ValueError, RecursionError):
             fields = None
         match fields:
-            case [issued_for, int(page), str(after), list(zones)] if issued_for == listing:
-                return cls(listing, page, after, tuple(map(str, zones)))
+            case [issued_for, int(page), str(after), int(offset), list(zones)] if issued_for == listing:
+                return cls(listing, page, after, whole("offset", offset, 0), tuple(map(str, zones)))
         raise InvalidRequest("The page token is not from this listing. Pass nextPageToken on unchanged.")
 
     def token(self) -> str:

@@ -22,30 +22,36 @@ def parse_resource(fields: Mapping[str, Any]) -> Message:
     return parse(tpu_v2.QueuedResource.pb(), fields)
 
 
-def naming(
+def node_ids_of(
     name: str, node_ids: Sequence[str] | None, node_count: int | None, prefix: str | None
-) -> list[dict[str, Any]]:
-    """For each NodeSpec, the fields that name its nodes."""
+) -> Sequence[str]:
+    own_id = name.rpartition("/")[2]
     if node_count is not None and node_ids is None:
         count = whole("nodeCount", node_count, 1, _MOST_SLICES)
         start = None if prefix is None else text("prefix", prefix)
-        return [{"multisliceParams": {"nodeCount": count, "nodeIdPrefix": start}}]
+        return [f"{start or own_id}-{index}" for index in range(count)]
     if node_count is not None or prefix is not None:
         raise InvalidRequest("The nodes are named in two ways. Give nodeIds, or nodeCount and any prefix.")
-    ids = (name.rpartition("/")[2],) if node_ids is None else texts("nodeIds", node_ids)
+    ids = (own_id,) if node_ids is None else texts("nodeIds", node_ids)
     if not ids or not all(ids) or len(set(ids)) < len(ids):
         raise InvalidRequest(f"nodeIds is {node_ids!a:.60}. Give one id or more, all different.")
-    return [{"nodeId": each} for each in ids]
+    return ids
 
 
-def new_resource(name: str, namings: Sequence[dict[str, Any]], accelerator_type: str, spot: bool) -> Message:
-    """One with no state yet. Its name has the project's number if it is multislice."""
+def new_resource(
+    name: str, node_ids: Sequence[str], accelerator_type: str, *, spot: bool, multislice: bool
+) -> Message:
+    """One with no state yet, and a NodeSpec for each node. A multislice one has the project's number."""
     parent = Parent.of(name, "queuedResources")
-    node = factory.template(parent, accelerator_type) | {"schedulingConfig": {"spot": spot}}
-    specs = [{"parent": numbered(str(parent)), "node": node, **each} for each in namings]
+    node = factory.template(parent, accelerator_type) | {
+        "schedulingConfig": {"spot": spot},
+        "queuedResource": name if multislice else numbered(name),
+        "multisliceNode": multislice,
+    }
+    specs = [{"parent": numbered(str(parent)), "nodeId": each, "node": node} for each in node_ids]
     return parse_resource(
         {
-            "name": numbered(name) if "multisliceParams" in namings[0] else name,
+            "name": numbered(name) if multislice else name,
             "createTime": datetime.now(UTC).isoformat(),
             "tpu": {"nodeSpec": specs},
             "spot": {} if spot else None,
@@ -76,7 +82,8 @@ def requested_nodes(resource: Message, home: Parent) -> dict[str, dict[str, Any]
     owner = numbered(plain) if resource.name == plain else plain
     nodes = {}
     for spec in resource.tpu.node_spec:
-        marks = {"queuedResource": owner, "multisliceNode": spec.HasField("multislice_params")}
+        multislice = spec.node.multislice_node or spec.HasField("multislice_params")
+        marks = {"queuedResource": owner, "multisliceNode": multislice}
         for node_id in _node_ids(spec, own_id):
             name = f"{home}/nodes/{node_id}"
             Parent.of_node(name)

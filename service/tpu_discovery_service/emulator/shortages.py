@@ -16,6 +16,11 @@ _WORDINGS = {  # google.rpc.Code, message
         "Quota limit 'TPUV4PerProjectPerZoneForTPUAPI' has been exceeded. Limit: 0 in zone {zone}.",
     ),
     "reservation": (5, "Reservation not found [EID: {eid:#x}]"),
+    "reserved-capacity": (
+        9,
+        "Insufficient reserved capacity. Contact customer support to increase your reservation. "
+        "[EID: {eid:#x}]",
+    ),
     "internal": (13, "an internal error has occurred [EID: {eid:#x}]"),
 }
 

@@ -1,6 +1,6 @@
 """The methods of Cloud TPU API v2 that read, apart from any transport."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -8,7 +8,7 @@ from .arguments import whole
 from .calls import TPU, Call, Caller
 from .faults import Faults
 from .methods import Reply, invalid_as_400, missing_as_404
-from .names import EVERY_ZONE, Parent
+from .names import EVERY_ZONE, Parent, numbered
 from .paging import Cursor, Listed, Page
 
 # Google publishes neither figure.
@@ -36,6 +36,9 @@ class TpuApi:
 
     def __init__(self, nodes: Store, queued: Store, faults: Faults) -> None:
         self.largest_page = _LARGEST_PAGE_SIZE
+        self.pages_by_offset = False
+        self.after_page: dict[str, Callable[[], None]] = {}
+        """What to do, once, when an item has been given on a page that is not the last."""
         self._nodes = _Kind("nodes", "Node", nodes)
         self._queued = _Kind("queuedResources", "QueuedResource", queued)
         self._faults = faults
@@ -75,8 +78,15 @@ class TpuApi:
         down = self._faults.unreachable if parent.zone == EVERY_ZONE else frozenset()
         newly_down = sorted(down.difference(cursor.skipped_zones))
         skipped = (*cursor.skipped_zones, *newly_down)
-        items = kind.store.after(cursor.after, parent, skipped, size + 1)
-        more = len(items) > size
-        token = Cursor(cursor.listing, cursor.page + 1, items[size - 1].name, skipped).token() if more else ""
+        after, offset = ("", cursor.offset) if self.pages_by_offset else (cursor.after, 0)
+        found = kind.store.after(after, parent, skipped, offset + size + 1)[offset:]
+        items, token = found[:size], ""
+        if len(found) > size:
+            token = Cursor(
+                cursor.listing, cursor.page + 1, items[-1].name, cursor.offset + size, skipped
+            ).token()
+            for item in items if self.after_page else ():
+                if action := self.after_page.pop(numbered(item.name), None):
+                    action()
         unreachable = [str(Parent(parent.project, zone)) for zone in newly_down]
-        return Page(kind.collection, items[:size], token, unreachable)
+        return Page(kind.collection, items, token, unreachable)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 class _Family:
     suffix_per_chip: int  # 2 where the type's suffix counts cores
     devices_per_chip: int
-    most_chips_per_worker: int
+    most_chips_on_one_host: int  # of a slice that has no other
     topologies: dict[int, str]  # the default shape for a number of chips
 
 
@@ -42,6 +42,7 @@ _FAMILIES = {
     "tpu7x": _Family(2, 2, 4, _ONE_CHIP | _WITHIN_CUBE),
 }
 
+_CHIPS_PER_POD_WORKER = 4  # in a slice of several hosts, of any family
 # PerfKitBenchmarker's rule for a node with no type; it is exact for v2 and v3.
 _UNTYPED_SHARDS_PER_WORKER = 8
 
@@ -77,7 +78,7 @@ def hardware(
         topology or family.topologies.get(chips),
         chips,
         chips * family.devices_per_chip,
-        math.ceil(chips / family.most_chips_per_worker),
+        1 if chips <= family.most_chips_on_one_host else math.ceil(chips / _CHIPS_PER_POD_WORKER),
     )
 
 

@@ -43,8 +43,10 @@ class Node:
         gap = self._gap(workers)
         status, reason = self._status(gap)
         hidden = self.state in _GONE or self.state in _STOPPED
-        # Upstream vouches for the length of the list only once the node is READY.
-        enough = self.state == "READY" or len(workers) >= parts.fewest_workers
+        # Upstream vouches for the length of the list only once the node is READY. Until then the hardware
+        # has to, which an unknown type cannot.
+        known = parts.num_shards is not None
+        enough = self.state == "READY" or (known and len(workers) >= parts.fewest_workers)
         return Tpu(
             name=self.name,
             source=source,
