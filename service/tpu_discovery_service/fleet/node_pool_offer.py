@@ -11,7 +11,7 @@ _FURTHER_CPU = 0.9975
 
 _TPU_MACHINE = re.compile(r"((?:ct|tpu)[0-9][a-z0-9]*)-[a-z]+-([1-9][0-9]?)t(?:-.+)?")
 _FLAT = {1: "1x1", 4: "2x2", 8: "2x4"}
-_CUBE = {4: "2x2x1"}
+_CUBE = {1: "1x1x1", 4: "2x2x1"}
 # For each machine series: its gke-tpu-accelerator label, and the topology of one host with so many chips.
 _TPU_SERIES = {
     "ct3": ("tpu-v3-device", _FLAT),
@@ -21,8 +21,11 @@ _TPU_SERIES = {
     "ct5lp": ("tpu-v5-lite-podslice", _FLAT),
     "ct5p": ("tpu-v5p-slice", _CUBE),
     "ct6e": ("tpu-v6e-slice", _FLAT),
+    "tpu7": ("tpu7", _CUBE),
     "tpu7x": ("tpu7x", _CUBE),
 }
+# A slice of several such hosts is placed by a workload policy, which its Pods select by name.
+_SELECTS_POLICY = ("tpu7", "tpu7x")
 
 # For each machine type: its kind of GPUDirect, and how many networks its GPUs use.
 _GPU_DIRECT = {"a3-highgpu-8g": ("TCPX", 4), "a3-megagpu-8g": ("TCPXO", 8)}
@@ -75,8 +78,13 @@ def tpu(pool: NodePool) -> NodeTpu:
 
 def node_selector(pool: NodePool) -> dict[str, str]:
     found = tpu(pool)
-    labels = {"nodepool": pool.name, "tpu-accelerator": found.type, "tpu-topology": found.topology}
-    return {f"cloud.google.com/gke-{key}": value for key, value in labels.items() if value}
+    labels = {
+        "gke-nodepool": pool.name,
+        "gke-tpu-accelerator": found.type,
+        "gke-tpu-topology": found.topology,
+        "placement-policy-name": pool.placement_policy if found.type in _SELECTS_POLICY else None,
+    }
+    return {f"cloud.google.com/{key}": value for key, value in labels.items() if value}
 
 
 def instructions(pool: NodePool) -> str | None:
