@@ -78,6 +78,23 @@ def test_what_a_node_resolves_to(cloud, api_url, start, case):
         assert reply.json["endpoints"] == [f"192.0.2.{octet}:8470" for octet in expected]
 
 
+@pytest.mark.parametrize(
+    ("kind", "hosts", "whole"),
+    [
+        ("v6e-16", 2, False),
+        ("v6e-16", 3, False),
+        ("v6e-16", 4, True),
+        ("v5litepod-32", 4, False),
+        ("v6e-8", 1, True),
+        ("v4-32", 3, False),
+        ("v99z-16", 1, False),
+    ],
+)
+def test_a_short_host_list_is_not_given_while_creating(cloud, rig, kind, hosts, whole):
+    cloud.create(TRAIN, accelerator_type=kind, state="CREATING", workers=hosts)
+    assert rig.refresh().get("/tpus/train/endpoints?allow=not_ready").code == (None if whole else "not_ready")
+
+
 def test_the_apis_topology_outranks_the_table(cloud, api_url):
     config = {"type": "V5P", "topology": "4x4x8"}
     cloud.put({"name": TRAIN, "state": "READY", "acceleratorConfig": config, "networkEndpoints": at(2)})
@@ -162,7 +179,7 @@ def test_a_closed_port_is_an_outage(scheme):
         (200, '{"status": "ok"}'),
         (200, '{"name": "a health check"}'),
         (200, '{"nodes": [{}]}'),
-        (200, '{"nodes": [{"name": "projects/p/locations/z/nodes/a b"}]}'),
+        (200, '{"nodes": [{"name": "projects/p/locations/z/operations/a"}]}'),
         (200, '{"nextPageToken": "again"}'),
         (500, '{"error": "text"}'),
         (500, "[]"),

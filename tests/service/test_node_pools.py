@@ -141,7 +141,11 @@ def test_other_gpu_machines_have_no_steps(describe):
         ("ct3p-hightpu-4t", {"tpuTopology": "4x4"}, "tpu-v3-slice", "4x4", 4),
         ("ct4p-hightpu-4t", {}, "tpu-v4-podslice", "2x2x1", 4),
         ("ct5p-hightpu-4t", {"tpuTopology": "2x2x4"}, "tpu-v5p-slice", "2x2x4", 4),
-        ("tpu7x-standard-4t", {"policyName": "cube"}, "tpu7x", None, 4),
+        ("ct5lp-hightpu-4t", {"policyName": "compact"}, "tpu-v5-lite-podslice", None, 4),
+        ("tpu7x-standard-1t", {}, "tpu7x", "1x1x1", 1),
+        ("tpu7x-standard-4t", {}, "tpu7x", "2x2x1", 4),
+        ("tpu7-standard-1t", {}, "tpu7", "1x1x1", 1),
+        ("tpu7-standard-4t", {}, "tpu7", "2x2x1", 4),
         ("ct9z-standard-2t", {}, None, None, 2),
     ],
 )
@@ -152,6 +156,23 @@ def test_a_tpu_pool_has_chips_and_no_gpu(describe, machine, placement, label, to
     assert gpus(found) == (False, None, None)
     labels = {"nodepool": "work", "tpu-accelerator": label, "tpu-topology": topology}
     assert found["node_selector"] == {LABEL + key: value for key, value in labels.items() if value}
+
+
+@pytest.mark.parametrize("series", ["tpu7", "tpu7x"])
+@pytest.mark.parametrize("topology", ["2x2x2", None])
+def test_a_tpu7_slice_is_selected_by_its_placement_policy(describe, series, topology):
+    found = describe(f"{series}-standard-4t", placementPolicy={"policyName": "cube", "tpuTopology": topology})
+    labels = {"nodepool": "work", "tpu-accelerator": series, "tpu-topology": topology}
+    assert found["node_selector"] == {
+        **{LABEL + key: value for key, value in labels.items() if value},
+        "cloud.google.com/placement-policy-name": "cube",
+    }
+
+
+def test_an_oddly_named_pool_is_left_out(cloud, describe, caplog):
+    cloud.put_node_pool(CLUSTER, {"name": "a b"})
+    assert describe("n2-standard-8")["name"] == "work"
+    assert "'a b' is left out" in caplog.text
 
 
 def test_each_taint_has_a_toleration(describe):

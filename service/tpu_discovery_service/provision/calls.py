@@ -13,7 +13,8 @@ from ..fleet.tpu import Status
 from ..sources import SourceError
 from ..sources.queued_resources import request_of
 from ..sources.tpu_api import TpuApi
-from ..sources.tpu_messages import node_of, pages, zone_and_id
+from ..sources.tpu_listing import Lister, zone_and_id
+from ..sources.tpu_messages import node_of
 from .failures import Failure
 from .patience import Patience
 from .place import Place
@@ -48,11 +49,11 @@ class Calls:
     def request_for(self, place: Place) -> str | None:
         """The queued resource that is still to make this node, if there is one."""
         with self._calling(place, "tpu.nodes.list") as (client, options):
-            listed = pages(client.list_queued_resources, place.parent, time.monotonic() + options["timeout"])
+            lister = Lister(place.project, place.zone, "queuedResources")
+            listed = lister.read(client.list_queued_resources, time.monotonic() + options["timeout"])
             requests = (
-                request_of(each, place.project, place.zone)
-                for page in listed
-                for each in page.queued_resources
+                request_of(resource, place.project, place.zone, name.rpartition("/")[2])
+                for name, resource in listed.by_name.items()
             )
             waiting = (
                 tpu

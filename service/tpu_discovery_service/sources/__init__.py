@@ -1,9 +1,13 @@
 """One module for each upstream. Each lists one scope and translates its errors."""
 
-from collections.abc import Callable
+import logging
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 from typing import Protocol, runtime_checkable
 
 from ..fleet.scope import Failure, Reading, Scope
+
+_log = logging.getLogger(__name__)
 
 
 class SourceError(Exception):
@@ -19,7 +23,7 @@ class Source(Protocol):
     def scope(self) -> Scope: ...
 
     def read(self, timeout: float) -> Reading:
-        """List the whole scope within `timeout` seconds, or raise SourceError. One thread calls this."""
+        """List the whole scope within `timeout` seconds, or raise SourceError. Calls never overlap."""
 
 
 @runtime_checkable
@@ -30,3 +34,32 @@ class Watching(Protocol):
         """Start watching, and call `changed`, from any thread, whenever `read` has news."""
 
     def close(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class Caveat:
+    """Something amiss in a listing that does not fail it. Its event and subject tell it from others."""
+
+    event: str
+    subject: str
+    message: str = field(compare=False)
+
+
+def odd_name(name: str) -> Caveat:
+    message = f"{name!a:.300} is left out, since a name in it has signs other than letters, digits and _.~+%-"
+    return Caveat("name_skipped", name, f"{message}, or is too long.")
+
+
+class CaveatLog:
+    """Logs each caveat of a scope once, for as long as its listings go on having it."""
+
+    def __init__(self, scope: Scope) -> None:
+        self._scope = scope.name
+        self._logged: dict[Caveat, None] = {}
+
+    def update(self, caveats: Iterable[Caveat]) -> None:
+        before, self._logged = self._logged, dict.fromkeys(caveats)
+        for caveat in self._logged:
+            if caveat not in before:
+                fields = {"event": caveat.event, "scope": self._scope}
+                _log.warning("%s: %s", self._scope, caveat.message, extra={"fields": fields})

@@ -4,38 +4,52 @@ import hashlib
 import time
 from typing import Any
 
+from tpu_discovery._names import is_name
+
 from ..fleet.scope import Reading, Scope
 from ..fleet.tpu import Tpu
+from . import CaveatLog, odd_name
 from .endpoint import DiscoveryUrl, Endpoint
 from .tpu_api import TpuApi
-from .tpu_messages import node_of, pages, unreachable_zones, zone_and_id
+from .tpu_listing import Lister, zone_and_id
+from .tpu_messages import node_of
 
 SOURCE = "cloud-tpu"
 
 
 class CloudTpuSource:
     def __init__(self, where: Endpoint | DiscoveryUrl, project: str, zone: str | None) -> None:
-        self._parent = f"projects/{project}/locations/{zone or '-'}"
-        self.scope = Scope(name=self._parent, source=SOURCE, project=project, zone=zone, endpoint=str(where))
+        self._lister = Lister(project, zone, "nodes")
+        self.scope = Scope(
+            name=self._lister.parent, source=SOURCE, project=project, zone=zone, endpoint=str(where)
+        )
         self._project = project
         self._api = TpuApi(where)
+        self._caveats = CaveatLog(self.scope)
         self._converted: dict[bytes, Tpu] = {}
 
     def read(self, timeout: float) -> Reading:
         deadline = time.monotonic() + timeout
-        converted: dict[bytes, Tpu] = {}
-        locations: list[str] = []
         with self._api.calling(self._project, "tpu.nodes.list", timeout) as client:
-            for page in pages(client.list_nodes, self._parent, deadline):
-                locations += page.unreachable
-                for node in page.nodes:
-                    # Most nodes are as they were, and hashing one costs far less than converting it.
-                    key = hashlib.sha256(node.SerializeToString(deterministic=True)).digest()
-                    converted[key] = self._converted.get(key) or self._convert(node)
+            listed = self._lister.read(client.list_nodes, deadline)
+        converted: dict[bytes, Tpu] = {}
+        odd = []
+        for node in listed.by_name.values():
+            # Most nodes are as they were, and hashing one costs far less than converting it.
+            key = hashlib.sha256(node.SerializeToString(deterministic=True)).digest()
+            if tpu := self._converted.get(key) or self._convert(node):
+                converted[key] = tpu
+            else:
+                odd.append(odd_name(node.name))
         self._converted = converted
-        # A node that moves between pages during a listing comes twice; the later copy is the newer.
-        latest = {(tpu.zone, tpu.name): tpu for tpu in converted.values()}
-        return Reading(tuple(latest.values()), unreachable_zones(locations, self.scope.zone))
+        self._caveats.update(odd)
+        latest = {(tpu.zone, tpu.name): tpu for tpu in converted.values()}  # however the project is spelt
+        return Reading(tuple(latest.values()), listed.unreachable)
 
-    def _convert(self, node: Any) -> Tpu:
-        return node_of(node, self._project, *zone_and_id(node.name, "nodes", self.scope.zone)).to_tpu(SOURCE)
+    def _convert(self, node: Any) -> Tpu | None:
+        place = zone_and_id(node.name, "nodes", self.scope.zone)
+        return (
+            node_of(node, self._project, *place).to_tpu(SOURCE)
+            if place and all(map(is_name, place))
+            else None
+        )

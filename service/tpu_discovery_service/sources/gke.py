@@ -7,7 +7,7 @@ from tpu_discovery._names import is_name
 
 from ..fleet.node_pool import NodePool, Taint
 from ..fleet.scope import Kind, Reading, Scope
-from . import SourceError
+from . import CaveatLog, SourceError, odd_name
 from .endpoint import DiscoveryUrl, Endpoint
 from .gke_api import GOOGLE, GkeApi, Hosts, Machine
 from .google_errors import MALFORMED
@@ -28,6 +28,7 @@ class NodePoolSource:
         )
         self._where = where
         self._google = google
+        self._caveats = CaveatLog(self.scope)
         self._api: GkeApi | None = None
         self._machines: dict[str, Machine] = {}  # a machine type never changes, and is the same in every zone
 
@@ -43,8 +44,10 @@ class NodePoolSource:
 
     def _list(self, api: GkeApi, deadline: float) -> tuple[NodePool, ...]:
         pools = sorted(api.node_pools(self.scope.name, deadline), key=lambda pool: pool.name)
-        if len({pool.name for pool in pools if is_name(pool.name)}) < len(pools):
+        if len({pool.name for pool in pools if pool.name}) < len(pools):
             raise SourceError(MALFORMED)
+        self._caveats.update(odd_name(pool.name) for pool in pools if not is_name(pool.name))
+        pools = [pool for pool in pools if is_name(pool.name)]
         self._learn_machines(api, pools, deadline)
         return tuple(_pool(pool, self.scope.name, self._machines.get(_machine_type(pool))) for pool in pools)
 

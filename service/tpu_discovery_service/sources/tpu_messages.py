@@ -1,38 +1,14 @@
 """Reading the Cloud TPU API's messages."""
 
-import re
 import time
-from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from google.cloud import tpu_v2
 
 from tpu_discovery._addresses import DEFAULT_PORT, is_host
-from tpu_discovery._names import is_name
 
 from ..fleet.node import Node
 from ..fleet.tpu import Worker
-from . import SourceError
-from .google_errors import MALFORMED, TIMED_OUT
-
-# Parsing a page holds the interpreter, and so holds up answers: about 3 ms for 100 nodes of 64 workers.
-_PAGE_SIZE = 100
-
-
-def zone_and_id(name: str, collection: str, zone: str | None) -> tuple[str, str]:
-    """Its project is left aside, since Google may give the project's number there."""
-    match = re.fullmatch(f"projects/[^/]+/locations/([^/]+)/{collection}/([^/]+)", name)
-    if not (match and all(map(is_name, match.groups())) and zone in (None, match[1])):
-        raise SourceError(MALFORMED)
-    return match[1], match[2]
-
-
-def unreachable_zones(locations: Iterable[str], zone: str | None) -> frozenset[str]:
-    """The zones that an all-zones listing left out. If it is not clear which, the listing has failed."""
-    zones = frozenset(location.rpartition("/")[2] for location in locations)
-    if zones and (zone or "-" in zones or not all(map(is_name, zones))):
-        raise SourceError(f"Google reports {zone or 'all zones'} as unreachable. Try again later.")
-    return zones
 
 
 def node_of(node: Any, project: str, zone: str, name: str) -> Node:
@@ -57,27 +33,6 @@ def node_of(node: Any, project: str, zone: str, name: str) -> Node:
         request=node.queued_resource.rpartition("/")[2] or None,
         multislice=node.multislice_node,
     )
-
-
-def pages(method: Callable[..., Any], parent: str, deadline: float) -> Iterator[Any]:
-    """Each page as raw protobuf, which reads forty times faster than the library's wrappers.
-
-    The library's own pager would give every page the whole timeout.
-    """
-    token = ""
-    seen = {token}
-    while (left := deadline - time.monotonic()) > 0:
-        request = {"parent": parent, "page_size": _PAGE_SIZE, "page_token": token}
-        wrapped = next(iter(method(request=request, timeout=left, retry=None).pages))
-        page = type(wrapped).pb(wrapped)
-        yield page
-        token = page.next_page_token
-        if not token:
-            return
-        if token in seen:
-            raise SourceError(MALFORMED)
-        seen.add(token)
-    raise SourceError(TIMED_OUT)
 
 
 def enum_name(message: Any, field: str) -> str:
