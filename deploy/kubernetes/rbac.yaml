@@ -12,7 +12,7 @@ metadata:
   name: tpu-discovery
 rules:
   - apiGroups: [""]
-    resources: [pods, nodes] # without nodes, the hardware is taken from the pods' node selectors
+    resources: [pods, nodes] # without nodes, the hardware comes from node selectors and its health is unknown
     verbs: [list, watch]
   - apiGroups: [batch]
     resources: [jobs]

@@ -1,4 +1,4 @@
-"""A real etcd and kube-apiserver on loopback. No controller or kubelet runs: tests play their parts."""
+"""A real etcd and kube-apiserver on loopback, and controllers on request. Tests play the kubelet's part."""
 
 import base64
 import http.client
@@ -77,6 +77,16 @@ class ApiServer:
     def stop(self):
         """Kill kube-apiserver, and leave etcd running."""
         self._kill("kube-apiserver")
+
+    def start_controllers(self):
+        """From now on Jobs and StatefulSets make their own pods, which are deleted with them."""
+        self._spawn(
+            "kube-controller-manager",
+            f"--kubeconfig={self.kubeconfig(self.folder / 'controllers.yaml')}",
+            "--controllers=job,statefulset,garbagecollector",
+            "--leader-elect=false",
+            "--secure-port=0",
+        )
 
     def request(self, method, path, body=None, *, token=None, content_type=None):
         """Send JSON, as the administrator unless `token` is given, and return any reply."""
@@ -164,8 +174,9 @@ class ApiServer:
         )
 
     def _spawn(self, name, *flags):
+        program = tool("etcd" if name == "etcd" else "kube-apiserver", name)
         with (self.folder / f"{name}.log").open("ab") as log:
-            self._processes[name] = subprocess.Popen([tool(name), *flags], stdout=log, stderr=log, env={})
+            self._processes[name] = subprocess.Popen([program, *flags], stdout=log, stderr=log, env={})
 
     def _kill(self, name):
         process = self._processes.pop(name)

@@ -5,24 +5,42 @@ import yaml
 from tests.interop.machine import ROOT
 from tests.running import eventually
 
-V5E = {
-    "cloud.google.com/gke-tpu-accelerator": "tpu-v5-lite-podslice",
-    "cloud.google.com/gke-tpu-topology": "2x4",
-}
 INDEX = "batch.kubernetes.io/job-completion-index"
+LWS = "leaderworkerset.sigs.k8s.io/"
+SLICE_TOPOLOGY = "cloud.google.com/gke-tpu-slice-topology"
 PRIVATE = "not-for-callers"
 
 
-def pod_spec(*, tpu=True, env=(), selector=V5E):
-    variables = [{"name": name, "value": value} for name, value in {"API_KEY": PRIVATE, **dict(env)}.items()]
-    limits = {"google.com/tpu": "4"} if tpu else {"cpu": "1"}
-    container = {"name": "main", "image": "train", "env": variables, "resources": {"limits": limits}}
-    return {"containers": [container], "restartPolicy": "Never", "nodeSelector": selector}
+def selector(topology, accelerator="tpu-v6e-slice"):
+    return {
+        "cloud.google.com/gke-tpu-accelerator": accelerator,
+        "cloud.google.com/gke-tpu-topology": topology,
+    }
+
+
+V5E = selector("2x4", "tpu-v5-lite-podslice")
+
+
+def container(name="main", chips=4, env=()):
+    """`env` is a mapping, or pairs that may repeat a name."""
+    pairs = [("API_KEY", PRIVATE), *(env.items() if isinstance(env, dict) else env)]
+    limits = {"google.com/tpu": str(chips)} if chips else {"cpu": "1"}
+    variables = [{"name": name, "value": value} for name, value in pairs]
+    return {"name": name, "image": "train", "env": variables, "resources": {"limits": limits}}
+
+
+def pod_spec(*, tpu=True, env=(), selector=V5E, **more):
+    containers = [container(chips=4 if tpu else 0, env=env)]
+    return {"containers": containers, "restartPolicy": "Never", "nodeSelector": selector} | more
+
+
+def template(annotations=(), **spec):
+    return {"metadata": {"annotations": dict(annotations)}, "spec": pod_spec(**spec)}
 
 
 def job_spec(size, *, tpu=True, **more):
     indexed = {"completionMode": "Indexed", "completions": size, "parallelism": size}
-    return indexed | {"template": {"spec": pod_spec(tpu=tpu)}} | more
+    return indexed | {"template": template(tpu=tpu)} | more
 
 
 def job(name, size, *, owner=None, **more):
@@ -31,10 +49,10 @@ def job(name, size, *, owner=None, **more):
 
 
 def job_set(name, **jobs):
-    """Each keyword is a replicated job: its replicas, and its Job's spec."""
+    """Each keyword is a replicated job: its replicas, its Job's spec, and any further fields."""
     replicated = [
-        {"name": each, "replicas": replicas, "template": {"spec": spec}}
-        for each, (replicas, spec) in jobs.items()
+        {"name": each, "replicas": replicas, "template": {"spec": spec}, **dict(*more)}
+        for each, (replicas, spec, *more) in jobs.items()
     ]
     spec = {"replicatedJobs": replicated}
     return {
@@ -45,8 +63,9 @@ def job_set(name, **jobs):
     }
 
 
-def ray_cluster(name, **hosts):
-    spec = {"workerGroupSpecs": [{"groupName": group, "numOfHosts": n} for group, n in hosts.items()]}
+def ray_cluster(name, group, hosts, *, autoscaling=False, **more):
+    groups = [{"groupName": group, "numOfHosts": hosts, **more}]
+    spec = {"workerGroupSpecs": groups, "enableInTreeAutoscaling": autoscaling}
     return {"apiVersion": "ray.io/v1", "kind": "RayCluster", "metadata": {"name": name}, "spec": spec}
 
 
@@ -65,9 +84,17 @@ def pod(name, *, owner=None, labels=(), annotations=(), node="unlisted", **spec)
     }
 
 
-def job_pod(owner, index, suffix="a", **more):
+def job_pod(owner, index, suffix="a", annotations=(), **more):
     name = f"{owner['metadata']['name']}-{index}-{suffix}"
-    return pod(name, owner=owner, annotations={INDEX: str(index)}, **more)
+    return pod(name, owner=owner, annotations={INDEX: str(index), **dict(annotations)}, **more)
+
+
+def ray_pod(cluster, replica, index, **more):
+    """As GKE's webhook leaves it."""
+    group = cluster["spec"]["workerGroupSpecs"][0]["groupName"]
+    labels = {"ray.io/group": group, "replicaIndex": f"{group}-{replica}"}
+    env = {"TPU_WORKER_ID": str(index), "TPU_NAME": f"{group}-{replica}", **more.pop("env", {})}
+    return pod(f"worker-{replica}-{index}", owner=cluster, labels=labels, env=env, **more)
 
 
 def owned_by(owner):
@@ -107,3 +134,64 @@ def reader_token(apiserver):
     token = apiserver.token("default", "tpu-discovery")
     eventually(lambda: apiserver.request("GET", "/api/v1/nodes?limit=1", token=token).status == 200)
     return token
+
+
+def prepare(apiserver, path):
+    """Install the custom resources and the role, and write a kubeconfig that has the role."""
+    define(apiserver, "jobset.x-k8s.io", "v1alpha2", "JobSet")
+    define(apiserver, "ray.io", "v1", "RayCluster")
+    return apiserver.kubeconfig(path, {"token": reader_token(apiserver)})
+
+
+class Namespace:
+    """One test's corner of the cluster."""
+
+    def __init__(self, apiserver, service):
+        self.api, self.service, self.name = apiserver, service, apiserver.new_namespace()
+
+    def apply(self, manifest):
+        return self.api.apply(manifest, self.name)
+
+    def patch(self, manifest, change, part=""):
+        self.api.call("PATCH", self.api.path(manifest, self.name) + part, change)
+
+    def start(self, manifest, host):
+        return start_pod(self.api, self.name, manifest, f"192.0.2.{host}")
+
+    def running_job(self, name, *hosts, **more):
+        made = self.apply(job(name, len(hosts), **more))
+        return made, [self.start(job_pod(made, index), host) for index, host in enumerate(hosts)]
+
+    def node(self, name, topology, *, pool="a", chips=4, accelerator="tpu-v6e-slice", labels=()):
+        """Register a node that is Ready. Returns its name, which no other test has."""
+        labels = selector(topology, accelerator) | {"cloud.google.com/gke-nodepool": pool, **dict(labels)}
+        status = {
+            "capacity": {"google.com/tpu": str(chips)},
+            "conditions": [{"type": "Ready", "status": "True"}],
+        }
+        metadata = {"name": f"{self.name}-{name}", "labels": labels}
+        self.api.call("POST", "/api/v1/nodes", {"metadata": metadata, "status": status})
+        return metadata["name"]
+
+    def get(self, path, query=""):
+        return self.service.get(f"{path}?namespace={self.name}&{query}")
+
+    def described(self, name, **wanted):
+        """The description, once it has these values. `pods` stands for the states of its workers' pods."""
+        seen = {}
+
+        def matches():
+            seen.clear()
+            seen.update(self.get(f"/tpus/{name}").json)
+            seen["pods"] = [each["pod"] and each["pod"]["state"] for each in seen.get("workers", ())]
+            return wanted.items() <= seen.items()
+
+        try:
+            eventually(matches)
+        except AssertionError:
+            raise AssertionError(f"wanted {wanted}, but saw {seen}") from None
+        return seen
+
+    def hosts(self, name):
+        workers = self.described(name, status="ready")["workers"]
+        return [int(worker["address"].rpartition(".")[2]) for worker in workers]

@@ -164,6 +164,26 @@ def test_a_change_leaves_other_tpus_as_they_were(apiserver, namespace, source):
     assert source.read(30).tpus[1] is before
 
 
+def test_a_heartbeat_of_a_node_wakes_nobody(apiserver, namespace, source):
+    labels = kube.selector("2x2") | {"topology.kubernetes.io/zone": "us-east5-a"}
+    node = apiserver.path(
+        apiserver.apply(
+            {"apiVersion": "v1", "kind": "Node", "metadata": {"name": "unlisted", "labels": labels}}
+        )
+    )
+    try:
+        eventually(lambda: source.read(30).tpus[0].zone)
+        woken = []
+        source.watch(lambda: woken.append(True))
+        for second, ready in enumerate(["True"] * 40 + ["False"]):
+            beat = {"type": "Ready", "status": ready, "lastHeartbeatTime": f"2026-01-01T00:00:{second:02}Z"}
+            apiserver.call("PATCH", f"{node}/status", {"status": {"conditions": [beat]}})
+        eventually(lambda: source.read(30).tpus[0].status == "unhealthy")
+        assert len(woken) < 20  # on a busy machine, a watch that is renewed late also wakes it
+    finally:
+        apiserver.call("DELETE", node)
+
+
 def test_a_listing_of_several_pages_is_whole(apiserver, reader, tmp_path):
     namespace = apiserver.new_namespace()
     job = apiserver.apply(kube.job("train", 251), namespace)
