@@ -1,7 +1,9 @@
+import http.client
 from contextlib import ExitStack
 
 import pytest
 
+from tests.running import Reply, eventually, metric
 from tests.service.rig import Rig, cloud_source
 from tpu_discovery_service.emulator.server import Emulator
 
@@ -34,3 +36,24 @@ def start():
 def rig(start, emulator):
     """Every zone of one project, not yet listed."""
     return start(cloud_source(emulator.grpc_url))
+
+
+@pytest.fixture
+def park():
+    """Send requests that must be held, and return a function for each that reads its reply."""
+
+    def send(server, path, etag=None, count=1):
+        before = metric(server.url, "tpu_discovery_waiters")
+        connections = [http.client.HTTPConnection(server.url[7:], timeout=30) for _ in range(count)]
+        for connection in connections:
+            stack.callback(connection.close)
+            connection.request("GET", path, headers={"If-None-Match": etag} if etag else {})
+        eventually(lambda: metric(server.url, "tpu_discovery_waiters") == before + count)
+        return [lambda connection=connection: read(connection) for connection in connections]
+
+    def read(connection):
+        response = connection.getresponse()
+        return Reply(response.status, response.headers, response.read())
+
+    with ExitStack() as stack:
+        yield send

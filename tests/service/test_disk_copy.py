@@ -15,6 +15,7 @@ import pytest
 from tests.running import Service, eventually, metric
 from tests.service.rig import OTHER_ZONE, PROJECT, ZONE, cloud_source, node_name
 from tpu_discovery_service.cache.disk import DiskCopy
+from tpu_discovery_service.sources.inventory import InventorySource
 
 TRAIN = node_name("train")
 MASTER = "/tpus/train/master"
@@ -163,6 +164,30 @@ def test_an_unsound_copy_is_logged_and_ignored(boot, cloud, folder, caplog, dama
     assert "Ignoring" in caplog.text
     cloud.heal()
     assert boot().get(MASTER).status == 200
+
+
+@pytest.mark.parametrize("damage", ["too old", "from the future", "a later format"])
+@pytest.mark.parametrize(
+    "fault", [lambda cloud: cloud.fail(503), lambda cloud: cloud.set_unreachable([ZONE])]
+)
+def test_a_file_brings_back_no_deleted_tpu_after_a_restart_in_a_long_outage(
+    boot, emulator, cloud, start, folder, tmp_path, damage, fault
+):
+    (file := tmp_path / "tpus.json").write_text(json.dumps([cloud.get(node_name("train"))]))
+    cloud.delete(node_name("train"))
+    boot()
+    DAMAGE[damage](*folder.glob("*.json"))
+    fault(cloud)
+    for _ in range(2):
+        rig = start(cloud_source(emulator.grpc_url), InventorySource(file), state_dir=folder).refresh()
+        assert rig.refresh().get(MASTER).code == "unavailable"
+
+
+def test_a_copy_that_is_too_old_makes_no_replica_ready(boot, cloud, folder):
+    boot()
+    shift(folder, wall=-3600)
+    cloud.fail(503)
+    assert boot().get("/readyz").status == 503
 
 
 def test_a_damaged_stamp_leaves_the_copy_usable(boot, cloud, folder):

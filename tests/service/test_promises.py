@@ -2,13 +2,16 @@
 
 import json
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 
 from tests.running import eventually, metric
 from tests.service.rig import OTHER_ZONE, PROJECT, ZONE, cloud_source, node_name
 from tpu_discovery_service.cache.schedule import Schedule
+from tpu_discovery_service.fleet.scope import Kind, Reading, Scope
 from tpu_discovery_service.fleet.snapshot import Timing
+from tpu_discovery_service.fleet.tpu import Status, Tpu, Worker
 from tpu_discovery_service.sources.inventory import InventorySource
 
 TRAIN = node_name("train")
@@ -78,6 +81,45 @@ def test_no_dead_addresses_from_a_file_that_may_record_a_gone_tpu(emulator, clou
     cloud.create(TRAIN, state="PREEMPTED")
     rig = start(inventory(tmp_path, entry(name, "192.0.2.99")), cloud_source(emulator.grpc_url)).refresh()
     assert rig.get("/tpus/train/master").code == "ambiguous"
+
+
+def test_no_dead_addresses_from_a_record_of_any_name(emulator, cloud, start, tmp_path):
+    class Spreadsheet:
+        scope = Scope(name="spreadsheet", source="spreadsheet", kind=Kind.RECORD)
+
+        def read(self, timeout):
+            tpus = inventory(tmp_path, entry("train", "192.0.2.99")).read(timeout).tpus
+            return Reading(tuple(replace(tpu, source="spreadsheet") for tpu in tpus))
+
+    cloud.create(TRAIN, state="PREEMPTED")
+    rig = start(Spreadsheet(), cloud_source(emulator.grpc_url)).refresh()
+    assert rig.get("/tpus/train/master").code == "ambiguous"
+    assert rig.get("/targets/prometheus").json == []
+
+
+def test_no_dead_addresses_from_a_source_whose_generation_leaves_them_out(start):
+    class Careless:
+        scope = Scope(name="careless", source="careless", kind=Kind.RECORD)
+        address = "192.0.2.7"
+
+        def read(self, timeout):
+            fields = {"status": Status.READY, "state": "READY", "generation": "1", "complete": True}
+            return Reading(
+                (Tpu(name="train", source="careless", workers=(Worker(self.address, 1),), **fields),)
+            )
+
+    source = Careless()
+    rig = start(source).refresh()
+    assert rig.get("/tpus/train/hosts").text == "192.0.2.7\n"
+    source.address = "192.0.2.8"
+    assert rig.refresh().get("/tpus/train/hosts").text == "192.0.2.8\n"
+
+
+def test_outages_are_survived_visibly_by_a_file_where_the_api_never_worked(emulator, cloud, start, tmp_path):
+    cloud.fail(503)
+    rig = start(inventory(tmp_path, entry(TRAIN, "192.0.2.99")), cloud_source(emulator.grpc_url)).refresh()
+    reply = rig.get("/tpus/train/hosts")
+    assert (reply.text, reply.stale) == ("192.0.2.99\n", True)
 
 
 def test_order_is_kept_on_every_route(cloud, start, api_url):

@@ -196,3 +196,68 @@ def test_a_slice_beside_its_own_group_is_a_repeat(cloud, rig):
     cloud.queue(JOB, node_count=2)
     cloud.advance(JOB, "ACTIVE")
     assert codes(rig.refresh(), "job,job-0") == ["invalid_request"]
+
+
+def test_a_group_that_was_made_again_does_not_resolve_while_its_later_slices_are_still_to_come(cloud, rig):
+    cloud.queue(JOB, node_count=2)
+    cloud.advance(JOB, "ACTIVE")
+    rig.refresh()
+    cloud.fail(503, **FAIL_REQUESTS)
+    rig.now += 5
+    assert rig.refresh().get("/tpus/job/master").status == 200
+    cloud.advance(JOB, "SUSPENDED")
+    cloud.delete(JOB)
+    cloud.queue(JOB, node_count=4)
+    cloud.advance(JOB, "ACTIVE")
+    cloud.delete(node_name("job-2"))
+    cloud.delete(node_name("job-3"))
+    for _ in range(2):
+        rig.now += 5
+        cloud.create(node_name(f"other-{rig.now:g}"))
+        assert codes(rig.refresh(), "job", "job-1") == ["not_ready", None]
+
+
+@pytest.mark.parametrize("age", [5, 1000])
+def test_an_ended_request_stays_ended_when_requests_cannot_be_listed(cloud, rig, age):
+    rig.refresh()
+    cloud.queue(JOB, node_count=2)
+    cloud.advance(JOB, "ACTIVE")
+    cloud.advance(JOB, "SUSPENDING", nodes=False)
+    rig.now += 5
+    assert codes(rig.refresh(), "job", "job-0") == ["gone", "gone"]
+    cloud.fail(503, **FAIL_REQUESTS)
+    rig.now += age
+    assert codes(rig.refresh(), "job", "job-0") == ["gone", "gone"]
+    assert "192.0.2." not in rig.get("/tpus/job-0").text + rig.get("/targets/prometheus").text
+    cloud.advance(JOB, "SUSPENDED")
+    cloud.delete(JOB)
+    cloud.queue(JOB, node_count=2)
+    cloud.advance(JOB, "ACTIVE")
+    rig.now += 5
+    assert codes(rig.refresh(), "job", "job-0") == ["not_ready" if age == 5 else "unavailable", None]
+
+
+@pytest.mark.parametrize("listed_before", [True, False])
+def test_one_gone_slice_makes_a_group_gone_while_its_request_cannot_be_listed(cloud, rig, listed_before):
+    cloud.queue(JOB, node_count=11)
+    cloud.advance(JOB, "ACTIVE")
+    if listed_before:
+        rig.refresh()
+    cloud.fail(503, **FAIL_REQUESTS)
+    rig.now += 1000
+    assert codes(rig.refresh(), "job") == ["unavailable"]
+    names = ",".join(f"job-{index}" for index in range(11))
+    generation = rig.get(f"/tpus/{names}/endpoints").json["generation"]
+    cloud.preempt(node_name("job-1"))
+    reply = rig.refresh().get("/tpus/job/master")
+    assert (reply.code, reply.json["generation"], reply.stale) == ("gone", generation, False)
+
+
+def test_a_waiting_request_is_not_404_while_its_first_listing_is_under_way(cloud, rig):
+    cloud.queue(JOB)
+    nodes, requests = rig.replica.refresher.pollers.values()
+    nodes.refresh()
+    assert codes(rig, "job") == ["unavailable"]
+    assert rig.get("/tpus").status == 503
+    requests.refresh()
+    assert codes(rig, "job", "absent") == ["not_ready", "not_found"]

@@ -1,39 +1,16 @@
 """`?wait=`, in both its forms."""
 
-import http.client
 import socket
 import threading
-from contextlib import ExitStack
 
 import pytest
 
-from tests.running import COMMAND, Reply, Service, eventually, metric
+from tests.running import COMMAND, Service, eventually, metric
 from tests.service.rig import PROJECT, cloud_source, node_name
 from tpu_discovery_service.fleet.snapshot import Timing
 
 TRAIN = node_name("train")
 MASTER = "/tpus/train/master"
-
-
-@pytest.fixture
-def park():
-    """Send requests that must be held, and return a function for each that reads its reply."""
-
-    def send(server, path, etag=None, count=1):
-        before = metric(server.url, "tpu_discovery_waiters")
-        connections = [http.client.HTTPConnection(server.url[7:], timeout=30) for _ in range(count)]
-        for connection in connections:
-            stack.callback(connection.close)
-            connection.request("GET", path, headers={"If-None-Match": etag} if etag else {})
-        eventually(lambda: metric(server.url, "tpu_discovery_waiters") == before + count)
-        return [lambda connection=connection: read(connection) for connection in connections]
-
-    def read(connection):
-        response = connection.getresponse()
-        return Reply(response.status, response.headers, response.read())
-
-    with ExitStack() as stack:
-        yield send
 
 
 def etag_of(server, path):

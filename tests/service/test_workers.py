@@ -18,9 +18,9 @@ def rig(cloud, rig):
     return rig.refresh()
 
 
-def whoami_from(rig, address, headers=None):
+def whoami_from(rig, address, headers=None, path="/whoami"):
     connection = http.client.HTTPConnection(*rig.address, source_address=(address, 0))
-    connection.request("GET", "/whoami", headers=headers or {})
+    connection.request("GET", path, headers=headers or {})
     with connection.getresponse() as response:
         return json.load(response)
 
@@ -89,6 +89,24 @@ def test_the_shell_form_sets_what_the_json_form_gives(rig, framework):
     assert variables.items() <= dict(line.split("=", 1) for line in printed.splitlines()).items()
 
 
+def test_env_with_no_rank_goes_by_the_callers_address(rig):
+    path = "/tpus/solo,train/env?framework=jax"
+    for address, rank in [("127.0.0.2", 2), ("127.0.0.3", 1), ("127.0.0.2", 2)]:
+        assert whoami_from(rig, address, path=path) == rig.get(f"{path}&rank={rank}").json
+    assert whoami_from(rig, "127.0.0.2", path=f"{path}&rank=0")["TPU_DISCOVERY_PROCESS_ID"] == "0"
+    assert rig.get(f"{path}&ip=2001:DB8::7").json["TPU_DISCOVERY_PROCESS_ID"] == "3"
+    assert "127.0.0.4" in whoami_from(rig, "127.0.0.4", path=path)["detail"]
+    assert rig.get(f"{path}&ip=127.0.0.2&ip=127.0.0.3").code == "ambiguous"
+
+
+def test_hosts_are_bare_addresses_in_order(cloud, rig):
+    assert rig.get("/tpus/train/hosts").text == "127.0.0.3\n127.0.0.2\n2001:db8:0:0::7\n"
+    assert rig.get("/tpus/solo/hosts?network=external&port=22").text == "198.51.100.9\n"
+    assert rig.get("/tpus/solo/hosts?format=json").json["hosts"] == ["192.0.2.9"]
+    cloud.preempt(TRAIN)
+    assert rig.refresh().get("/tpus/train/hosts").code == "gone"
+
+
 def test_a_lone_worker_needs_no_rank(rig):
     variables = rig.get("/tpus/solo/env?framework=jax&coordinator_port=1234").json
     assert variables["JAX_COORDINATOR_ADDRESS"] == "192.0.2.9:1234"
@@ -102,6 +120,8 @@ def test_a_lone_worker_needs_no_rank(rig):
         ("framework=jax", "from 0 to 2"),
         ("framework=jax&rank=3", "2"),
         ("framework=jax&rank=-1", "whole number"),
+        ("framework=jax&rank=1&ip=127.0.0.2", "Give one"),
+        ("framework=jax&rank=1&process=1", "1 TPU container"),
     ],
 )
 def test_env_errors_name_the_fix(rig, query, words):

@@ -34,7 +34,10 @@ def create_app(refresher: Refresher, registry: CollectorRegistry) -> Flask:
     app.config[RETRY_AFTER] = str(math.ceil(refresher.store.snapshot.timing.refresh))
     app.before_request(_note_route)
     handle_errors(app)
-    for routes in (tpus, targets, workers, node_pools, google_v1, views):
+    resolver = tpus.Resolver(refresher)
+    for routes in (tpus, workers):
+        app.register_blueprint(routes.blueprint(refresher, resolver))
+    for routes in (targets, node_pools, google_v1, views):
         app.register_blueprint(routes.blueprint(refresher))
     app.register_blueprint(operations.blueprint(refresher, registry))
     registry.register(FleetMetrics(refresher.store))

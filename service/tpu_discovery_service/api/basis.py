@@ -1,18 +1,21 @@
 """Ties a view's answer to the question that it put to the snapshot, so that the front can keep it."""
 
-from collections.abc import Callable
-from typing import TypeVar
+import math
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Generic, TypeVar
 
 from flask import request
 
-from ..cache.refresher import Refresher
+from ..cache.refresher import EarlyRefresh, Refresher
 from ..fleet.finding import Code, Finding, Refusal
+from ..fleet.scope import Place, Scope
 from ..fleet.snapshot import Snapshot
-from ..front.contract import NOTE, Note, Standing
+from ..front.answer import Note
+from ..front.contract import NOTE, Standing
 from .problems import Refused
 
 T = TypeVar("T")
-Question = Callable[[Snapshot, float], Finding[T]]
 
 _PASSING = (Code.NOT_FOUND, Code.NOT_READY, Code.UNHEALTHY, Code.UNAVAILABLE, Code.UPSTREAM_DENIED)
 
@@ -22,76 +25,131 @@ def note() -> Note:
     return found
 
 
-def ask(refresher: Refresher, question: Question[T], *, keep: bool = True) -> T:
-    """Return the outcome, or raise Refused. To `keep`, a view must render from that and the URL alone."""
-    snapshot, now = refresher.store.snapshot, refresher.store.clock()
-    finding = question(snapshot, now)
-    basis = _Basis(refresher, question, finding, snapshot, now)
-    note().basis, note().standing = basis if keep else None, basis.latest
-    if isinstance(finding.outcome, Refusal):
-        note().passing = finding.outcome.code in _PASSING
-        raise Refused(finding.outcome, finding.rests_on)
-    return finding.outcome
+def ask(
+    refresher: Refresher,
+    put: Callable[[Snapshot, float], Finding[T]],
+    place: Place | None = None,
+    names: Hashable = None,
+) -> T:
+    """Return the outcome, or raise Refused. The view must render from that and the URL alone."""
+    return Question(refresher, put, place, names).ask(note())
 
 
-class _Basis:
-    """Puts the question again once a snapshot is new or time is up. It keeps no TPU alive."""
+@dataclass(slots=True)
+class _Verdict:
+    """What a question last yielded. It keeps no TPU alive."""
 
-    __slots__ = (
-        "_exact",
-        "_hints",
-        "_key",
-        "_missed_in",
-        "_question",
-        "_refresher",
-        "_same",
-        "_serial",
-        "latest",
-    )
+    key: Hashable
+    hints: Hashable
+    epoch: Hashable
+    serial: int | None
+    """Set if it holds for one snapshot alone."""
+    until: float
+    positions: tuple[int, ...]
+    """Of the scopes that it rests on."""
+    missed_in: Sequence[Scope]
+
+
+class Question(Generic[T]):
+    """Many URLs may share one. It is put again only once the snapshot has changed in more than its age.
+
+    `place` says which scopes a fresh answer needs. `names` are what a miss failed to find there.
+    """
+
+    __slots__ = ("__weakref__", "_names", "_place", "_put", "_verdict", "refresher")
 
     def __init__(
         self,
         refresher: Refresher,
-        question: Question[object],
-        finding: Finding[object],
-        snapshot: Snapshot,
-        now: float,
+        put: Callable[[Snapshot, float], Finding[T]],
+        place: Place | None = None,
+        names: Hashable = None,
     ) -> None:
-        self._refresher = refresher
+        self.refresher = refresher
+        self._put = put
+        self._place = place
+        self._names = names
+
+    def ask(self, note: Note) -> T:
+        """Return the outcome, or raise Refused. Either way, note what it rests on."""
+        store = self.refresher.store
+        snapshot, now = store.snapshot, store.clock()
+        finding = self._put(snapshot, now)
+        basis = _Basis(self, self._judge(finding, snapshot, now), snapshot, now)
+        note.basis, note.standing = basis, basis.latest
+        if isinstance(finding.outcome, Refusal):
+            note.passing = finding.outcome.code in _PASSING
+            raise Refused(finding.outcome, finding.rests_on)
+        return finding.outcome
+
+    def verdict(self, snapshot: Snapshot, now: float) -> _Verdict:
+        last = self._verdict
+        if last.epoch == snapshot.epoch(now) and now < last.until and last.serial in (None, snapshot.serial):
+            return last
+        return self._judge(self._put(snapshot, now), snapshot, now)
+
+    def ask_for_miss(self) -> EarlyRefresh:
+        return self.refresher.ask_for_miss((self._names, self._place), self._verdict.missed_in)
+
+    def ask_fresh(self) -> EarlyRefresh:
+        return self.refresher.ask_fresh(self._place)
+
+    def _judge(self, finding: Finding[T], snapshot: Snapshot, now: float) -> _Verdict:
+        if self._names and not finding.missed_in:
+            self.refresher.found((self._names, self._place))
+        verdict = self._verdict = _Verdict(
+            finding.key,
+            finding.hints,
+            snapshot.epoch(now),
+            snapshot.serial if finding.aged else None,
+            finding.until,
+            snapshot.positions(finding.rests_on),
+            finding.missed_in,
+        )
+        return verdict
+
+
+class _Basis:
+    """The verdict that one answer was rendered from."""
+
+    __slots__ = ("_exact", "_hints", "_key", "_question", "_serial", "_store", "latest")
+
+    def __init__(self, question: Question[T], verdict: _Verdict, snapshot: Snapshot, now: float) -> None:
         self._question = question
-        self._key, self._hints = finding.key, finding.hints
-        self._adopt(finding, snapshot, now)
+        self._store = question.refresher.store
+        self._key, self._hints = verdict.key, verdict.hints
+        self._adopt(verdict, snapshot, now)
 
     def standing(self, now: float) -> Standing | None:
-        snapshot = self._refresher.store.snapshot
+        snapshot = self._store.snapshot
         if snapshot.serial != self._serial or now >= self.latest.until:
-            self._adopt(self._question(snapshot, now), snapshot, now)
+            self._adopt(self._question.verdict(snapshot, now), snapshot, now)
         return self.latest if self._exact else None
 
-    def outdated(self, now: float) -> bool:
-        self.standing(now)
-        return not self._same
+    def outdated(self) -> bool:
+        return self._question.verdict(self._store.snapshot, self._store.clock()).key != self._key
 
-    def missing(self, now: float) -> bool:
-        self.standing(now)
-        return self.latest.miss
+    def missing(self) -> bool:
+        return bool(self._question.verdict(self._store.snapshot, self._store.clock()).missed_in)
 
-    def ask_early(self) -> Callable[[], bool] | None:
-        return self._refresher.ask_early(self._missed_in)
+    def ask_for_miss(self) -> EarlyRefresh:
+        return self._question.ask_for_miss()
 
-    def _adopt(self, finding: Finding[object], snapshot: Snapshot, now: float) -> None:
-        states = finding.rests_on
-        self._same = finding.key == self._key
-        self._exact = self._same and finding.hints == self._hints
+    def ask_fresh(self) -> EarlyRefresh:
+        return self._question.ask_fresh()
+
+    def _adopt(self, verdict: _Verdict, snapshot: Snapshot, now: float) -> None:
+        self._exact = verdict.key == self._key and verdict.hints == self._hints
         self._serial = snapshot.serial
-        self._missed_in = finding.missed_in
-        self.latest = Standing(
-            since=min((state.listing.started for state in states if state.listing), default=None),
+        since = read_at = stale_at = math.inf
+        for position in verdict.positions:
+            state = snapshot.states[position]
+            if listing := state.listing:
+                since, read_at = min(since, listing.started), min(read_at, listing.started + listing.lag)
+                stale_at = min(stale_at, snapshot.stale_at(state))
             # The front reads its clock before the snapshot, so a failure may seem to lie just ahead.
-            stale_at=min(
-                (min(snapshot.stale_at(s), now) if s.failure else snapshot.stale_at(s) for s in states),
-                default=now,
-            ),
-            until=min(finding.until, snapshot.next_change(now)),
-            miss=bool(finding.missed_in),
-        )
+            if state.failure:
+                stale_at = min(stale_at, now)
+        until = min(verdict.until, snapshot.next_change(now))
+        miss = bool(verdict.missed_in)
+        self.latest = Standing(None if since == math.inf else since, read_at, stale_at, until, miss)

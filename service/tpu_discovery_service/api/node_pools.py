@@ -13,7 +13,7 @@ from ..fleet.node_pool import NodePool
 from ..fleet.node_pool_lookup import find_pools
 from ..fleet.refusals import unchecked_entries
 from .basis import ask
-from .query import Query
+from .query import HOLD, Query
 
 _CLUSTER = re.compile(r"[A-Za-z0-9_.:/-]{1,512}")
 
@@ -33,10 +33,10 @@ def blueprint(refresher: Refresher) -> Blueprint:
 
 
 def _answer(refresher: Refresher, name: str | None) -> Response:
-    cluster = Query("cluster", "wait").text("cluster")
+    cluster = Query("cluster", *HOLD).text("cluster")
     if cluster is not None and not _CLUSTER.fullmatch(cluster):
         raise InvalidRequest(f"cluster={cluster[:80]!r} is not valid. Use [[PROJECT/]LOCATION/]NAME.")
-    found = ask(refresher, lambda snapshot, now: find_pools(snapshot, now, name, cluster))
+    found = ask(refresher, lambda snapshot, now: find_pools(snapshot, now, name, cluster), names=name)
     return jsonify(
         node_pool_names=[pool.name for pool in found.pools],
         node_pools=[_description(pool) for pool in found.pools],

@@ -24,6 +24,7 @@ paths:
         - $ref: "#/components/parameters/accelerator_type"
         - $ref: "#/components/parameters/label"
         - $ref: "#/components/parameters/wait"
+        - $ref: "#/components/parameters/fresh"
         - $ref: "#/components/parameters/If-None-Match"
       responses:
         "200":
@@ -56,6 +57,7 @@ paths:
         - $ref: "#/components/parameters/namespace"
         - $ref: "#/components/parameters/source"
         - $ref: "#/components/parameters/wait"
+        - $ref: "#/components/parameters/fresh"
         - $ref: "#/components/parameters/If-None-Match"
       responses:
         "200":
@@ -84,6 +86,7 @@ paths:
       - $ref: "#/components/parameters/max_age"
       - $ref: "#/components/parameters/generation"
       - $ref: "#/components/parameters/wait"
+      - $ref: "#/components/parameters/fresh"
       - $ref: "#/components/parameters/If-None-Match"
     get:
       operationId: master
@@ -137,6 +140,33 @@ paths:
               schema: {type: string}
         <<: *address-errors
 
+  /tpus/{name}/hosts:
+    parameters: *address-parameters
+    get:
+      operationId: hosts
+      summary: Every worker's bare address, by rank
+      parameters:
+        - name: format
+          in: query
+          description: "`text` is one address a line."
+          schema: {type: string, enum: [text, json], default: text}
+      responses:
+        "200":
+          description: The addresses, with no port and no brackets.
+          headers: *headers
+          content:
+            text/plain:
+              schema: {type: string, examples: ["192.0.2.2\n192.0.2.5\n"]}
+            application/json:
+              schema:
+                type: object
+                required: [name, generation, hosts]
+                properties:
+                  name: {type: string}
+                  generation: {$ref: "#/components/schemas/Generation"}
+                  hosts: {type: array, minItems: 1, items: {type: string}}
+        <<: *address-errors
+
   /tpus/{name}/cluster-spec:
     parameters: *address-parameters
     get:
@@ -179,7 +209,12 @@ paths:
           schema: {type: string, enum: [jax, torch, tensorflow]}
         - name: rank
           in: query
-          description: The worker's rank. Needed unless there is only one worker.
+          description: The worker's rank. The default is that of the worker with the caller's address, or `ip`.
+          schema: {type: integer, minimum: 0}
+        - $ref: "#/components/parameters/ip"
+        - name: process
+          in: query
+          description: Which of a pod's TPU containers. Needed if it has several.
           schema: {type: integer, minimum: 0}
         - name: format
           in: query
@@ -216,6 +251,7 @@ paths:
       - $ref: "#/components/parameters/network"
       - $ref: "#/components/parameters/port"
       - $ref: "#/components/parameters/wait"
+      - $ref: "#/components/parameters/fresh"
       - $ref: "#/components/parameters/If-None-Match"
     get:
       operationId: prometheusTargets
@@ -279,15 +315,14 @@ paths:
       operationId: whoami
       summary: The worker that has an address
       parameters:
-        - name: ip
-          in: query
-          description: Addresses of one machine. The default is the caller's.
-          schema: {type: array, maxItems: 16, items: {type: string}}
-          example: [192.0.2.5]
+        - $ref: "#/components/parameters/ip"
         - $ref: "#/components/parameters/project"
         - $ref: "#/components/parameters/zone"
         - $ref: "#/components/parameters/namespace"
         - $ref: "#/components/parameters/source"
+        - $ref: "#/components/parameters/wait"
+        - $ref: "#/components/parameters/fresh"
+        - $ref: "#/components/parameters/If-None-Match"
       responses:
         "200":
           description: The worker, from a fresh listing.
@@ -304,9 +339,11 @@ paths:
                   slice: {type: integer, minimum: 0}
                   worker: {type: integer, minimum: 0}
                   rank: {type: integer, minimum: 0}
+        "304": {$ref: "#/components/responses/NotModified"}
         "400": {$ref: "#/components/responses/InvalidRequest"}
         "404": {$ref: "#/components/responses/NotFound"}
         "409": {$ref: "#/components/responses/Conflict"}
+        "429": {$ref: "#/components/responses/TooManyWaiters"}
         "503": {$ref: "#/components/responses/Unavailable"}
 
   /node-pools:
@@ -316,6 +353,7 @@ paths:
       parameters:
         - $ref: "#/components/parameters/cluster"
         - $ref: "#/components/parameters/wait"
+        - $ref: "#/components/parameters/fresh"
         - $ref: "#/components/parameters/If-None-Match"
       responses: &node-pools
         "200":
@@ -352,6 +390,7 @@ paths:
           example: tpu-pool
         - $ref: "#/components/parameters/cluster"
         - $ref: "#/components/parameters/wait"
+        - $ref: "#/components/parameters/fresh"
         - $ref: "#/components/parameters/If-None-Match"
       responses:
         <<: *node-pools
@@ -626,6 +665,19 @@ components:
         Hold the request for up to this many seconds. With If-None-Match: until the answer differs, else 304.
         Without: through `not_found`, `not_ready`, `unhealthy` and 503.
       schema: {type: number, minimum: 0, maximum: 300}
+    fresh:
+      name: fresh
+      in: query
+      description: >-
+        Answer from a listing that began after this request arrived, or with 503 if none comes within `wait`
+        (5 seconds by default). The header `Prefer: fresh` asks the same, but settles for the last listing.
+      schema: {type: string, enum: ["true", "false"], default: "false"}
+    ip:
+      name: ip
+      in: query
+      description: Addresses of one machine. The default is the caller's.
+      schema: {type: array, maxItems: 16, items: {type: string}}
+      example: [192.0.2.5]
     If-None-Match:
       name: If-None-Match
       in: header

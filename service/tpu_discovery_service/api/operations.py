@@ -35,7 +35,7 @@ def blueprint(refresher: Refresher, registry: CollectorRegistry) -> Blueprint:
 
     @routes.get("/healthz")
     def healthz() -> Response:
-        if refresher.dead_scopes():
+        if not refresher.healthy:
             return problem(503, "unavailable", "A refresh has stopped. Restart the service.")
         return text("ok")
 
@@ -43,7 +43,7 @@ def blueprint(refresher: Refresher, registry: CollectorRegistry) -> Blueprint:
     def readyz() -> Response:
         states = list(store.snapshot.states)
         states = [state for state in states if state.scope.kind not in _BESIDE_TPUS] or states
-        if any(state.listing for state in states):
+        if any(state.loaded for state in states):
             return text("ok")
         # Anyone may ask this, so it names no project.
         return problem(503, trouble(states[0])[0], "No listing has loaded yet. /scopes and the log say why.")

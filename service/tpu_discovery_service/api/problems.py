@@ -12,7 +12,7 @@ from tpu_discovery._errors import InvalidRequest
 
 from ..fleet.finding import Code, Refusal
 from ..fleet.listing import ScopeState
-from ..front.answer import PROBLEM_TYPE, problem_body
+from ..front.answer import PROBLEM_TYPE, Headers, problem_body
 
 _STATUS = {
     Code.INVALID_REQUEST: 400,
@@ -40,7 +40,7 @@ class Refused(Exception):
 
 def handle_errors(app: Flask) -> None:
     app.register_error_handler(Refused, _refused)
-    app.register_error_handler(InvalidRequest, lambda error: problem(400, "invalid_request", str(error)))
+    app.register_error_handler(InvalidRequest, _refused)
     app.register_error_handler(HTTPException, _from_flask)
 
 
@@ -60,12 +60,20 @@ def explain(error: Refused) -> tuple[int, str, dict[str, object]]:
     return _STATUS[refusal.code], detail, members
 
 
-def _refused(error: Refused) -> Response:
+def rendered(error: Refused | InvalidRequest, retry_after: str) -> tuple[int, Headers, bytes]:
+    """The status, headers and body. It needs no Flask."""
+    headers: Headers = (("Content-Type", PROBLEM_TYPE),)
+    if isinstance(error, InvalidRequest):
+        return 400, headers, problem_body(400, "invalid_request", str(error))
     status, detail, members = explain(error)
-    response = problem(status, error.refusal.code, detail, **members)
     if error.refusal.code in _WORTH_RETRYING:
-        response.headers["Retry-After"] = current_app.config[RETRY_AFTER]
-    return response
+        headers += (("Retry-After", retry_after),)
+    return status, headers, problem_body(status, error.refusal.code, detail, **members)
+
+
+def _refused(error: Refused | InvalidRequest) -> Response:
+    status, headers, body = rendered(error, current_app.config[RETRY_AFTER])
+    return Response(body, status, headers)
 
 
 def _near_matches(name: str, states: Sequence[ScopeState]) -> list[str]:

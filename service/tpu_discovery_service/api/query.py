@@ -1,7 +1,7 @@
 """Reads a request's names and parameters, or raises InvalidRequest with the cause and the fix."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 from flask import request
 
@@ -13,10 +13,11 @@ from ..fleet.addresses import Terms
 from ..fleet.scope import Place
 from ..fleet.survey import Filter
 from ..fleet.tpu import Status
-from ..front.waiters import MAX_WAIT, SECONDS
+from ..front.request import MAX_WAIT, SECONDS
 
 PLACE = ("project", "zone", "namespace", "source")
-TERMS = ("network", "port", "allow", "max_age", "generation", "wait")
+HOLD = ("wait", "fresh")
+TERMS = ("network", "port", "allow", "max_age", "generation", *HOLD)
 FILTER = (*PLACE, "status", "accelerator_type", "label")
 
 _SOURCES = ("cloud-tpu", "inventory", "kubernetes")
@@ -29,18 +30,25 @@ def names(text: str) -> tuple[str, ...]:
 class Query:
     """A misspelt parameter is an error: to ignore it could hand out the wrong TPU's address."""
 
-    def __init__(self, *known: str) -> None:
-        self._args = request.args
+    def __init__(self, *known: str, given: Mapping[str, list[str]] | None = None) -> None:
+        """The parameters are those of Flask's request, unless they are `given`."""
+        self._args = request.args.to_dict(flat=False) if given is None else given
         for name in self._args:
             if name not in known:
                 takes = f"It takes {', '.join(known)}." if known else "It takes none."
                 raise InvalidRequest(f"This route has no parameter {name[:80]!r}. {takes}")
-        if (wait := self.text("wait")) is not None:  # the front takes out a good one
-            raise _bad("wait", wait, f"a number of seconds from 0 to {MAX_WAIT}")
+        # The front takes out good ones.
+        if "wait" in self._args:
+            raise _bad("wait", self.text("wait") or "", f"a number of seconds from 0 to {MAX_WAIT}")
+        if "fresh" in self._args:
+            raise _bad("fresh", self.text("fresh") or "", "true or false")
+
+    def all(self, name: str) -> list[str]:
+        return self._args.get(name, [])
 
     def text(self, name: str) -> str | None:
-        values = self._args.getlist(name)
-        if len(values) > 1:
+        values = self._args.get(name)
+        if values and len(values) > 1:
             raise InvalidRequest(f"{name} is given {len(values)} times. Give it once.")
         return values[0] if values else None
 
@@ -59,7 +67,7 @@ class Query:
 
     def statuses(self, name: str, choices: Collection[Status]) -> frozenset[Status]:
         """Given as a comma list, or by repeating the parameter."""
-        values = [value for given in self._args.getlist(name) for value in given.split(",")]
+        values = [value for given in self.all(name) for value in given.split(",")]
         for value in values:
             if value not in choices:
                 raise _bad(name, value, " or ".join(choices))
@@ -105,7 +113,7 @@ class Query:
             place=self.place(),
             statuses=self.statuses("status", tuple(Status)) or frozenset(Status),
             accelerator_type=self.word("accelerator_type"),
-            labels=frozenset(map(_label, self._args.getlist("label"))),
+            labels=frozenset(map(_label, self.all("label"))),
         )
 
 

@@ -1,6 +1,7 @@
 """The routes under /targets."""
 
 import re
+from functools import partial
 
 from flask import Blueprint, Response, jsonify
 
@@ -10,10 +11,10 @@ from ..cache.refresher import Refresher
 from ..fleet.targets import Targets, targets
 from . import target_formats
 from .basis import ask
-from .query import FILTER, Query
+from .query import FILTER, HOLD, Query
 from .tpus import text
 
-_OPTIONS = (*FILTER, "network", "port", "wait")
+_OPTIONS = (*FILTER, "network", "port", *HOLD)
 
 
 def blueprint(refresher: Refresher) -> Blueprint:
@@ -21,7 +22,7 @@ def blueprint(refresher: Refresher) -> Blueprint:
 
     def workers(query: Query) -> Targets:
         wanted, external = query.filter(), query.external()
-        return ask(refresher, lambda snapshot, now: targets(snapshot, now, wanted, external=external))()
+        return ask(refresher, partial(targets, wanted=wanted, external=external), wanted.place)()
 
     @routes.get("/prometheus")
     def prometheus() -> Response:

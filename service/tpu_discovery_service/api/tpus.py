@@ -1,7 +1,13 @@
 """The routes under /tpus."""
 
+from collections.abc import Hashable
+from dataclasses import replace
+from functools import partial
+from weakref import WeakValueDictionary
+
 from flask import Blueprint, Response, jsonify
 
+from tpu_discovery._addresses import host_of
 from tpu_discovery._cluster_spec import cluster_spec
 
 from ..cache.refresher import Refresher
@@ -10,55 +16,74 @@ from ..fleet.lookup import look_up
 from ..fleet.refusals import unchecked_entries
 from ..fleet.selection import Selection
 from ..fleet.survey import survey
-from .basis import ask
+from .basis import Question, ask, note
 from .descriptions import description, slice_sizes, summary
-from .query import FILTER, PLACE, TERMS, Query, names
+from .query import FILTER, HOLD, PLACE, TERMS, Query, names
 
 _JOBS = ("job_name", "coordinator_name", "coordinator_address")
 
 
-def blueprint(refresher: Refresher) -> Blueprint:
+class Resolver:
+    """URLs that ask for one TPU on equal terms share a question, so that their waiters are checked once."""
+
+    def __init__(self, refresher: Refresher) -> None:
+        self._refresher = refresher
+        self._questions: WeakValueDictionary[Hashable, Question[Selection]] = WeakValueDictionary()
+
+    def resolve(self, name: str, query: Query) -> tuple[Selection, list[str]]:
+        wanted, place, terms = names(name), query.place(), query.terms()
+        conditions = replace(terms, port=None)
+        put = partial(addresses.resolve, names=wanted, place=place, terms=conditions)
+        question = Question(self._refresher, put, place, wanted)
+        selection = self._questions.setdefault((wanted, place, conditions), question).ask(note())
+        return selection, addresses.endpoints(selection, terms)
+
+
+def blueprint(refresher: Refresher, resolver: Resolver) -> Blueprint:
     routes = Blueprint("tpus", __name__)
 
     @routes.get("/tpus")
     def list_tpus() -> Response:
-        wanted = Query(*FILTER, "wait").filter()
-        found = ask(refresher, lambda snapshot, now: survey(snapshot, now, wanted))
+        wanted = Query(*FILTER, *HOLD).filter()
+        found = ask(refresher, lambda snapshot, now: survey(snapshot, now, wanted), wanted.place)
         tpus = [summary(Selection(tpu.name, (tpu,))) for tpu in found.tpus()]
         return jsonify(tpus=tpus, unchecked=unchecked_entries(found.unchecked))
 
     @routes.get("/tpus/<name>")
     def describe(name: str) -> Response:
-        wanted, place = names(name), Query(*PLACE, "wait").place()
-        return jsonify(
-            description(ask(refresher, lambda snapshot, now: look_up(snapshot, now, wanted, place)))
-        )
+        wanted, place = names(name), Query(*PLACE, *HOLD).place()
+        found = ask(refresher, lambda snapshot, now: look_up(snapshot, now, wanted, place), place, wanted)
+        return jsonify(description(found))
 
     @routes.get("/tpus/<name>/master")
     def master(name: str) -> Response:
-        _, endpoints = resolve(refresher, name, Query(*PLACE, *TERMS))
+        _, endpoints = resolver.resolve(name, Query(*PLACE, *TERMS))
         return text(f"grpc://{endpoints[0]}")
 
     @routes.get("/tpus/<name>/endpoints")
     def list_endpoints(name: str) -> Response:
         query = Query(*PLACE, *TERMS, "format")
         form = query.choice("format", ("json", "text", "grpc"))
-        return _endpoints(*resolve(refresher, name, query), form)
+        return _endpoints(*resolver.resolve(name, query), form)
+
+    @routes.get("/tpus/<name>/hosts")
+    def list_hosts(name: str) -> Response:
+        query = Query(*PLACE, *TERMS, "format")
+        form = query.choice("format", ("text", "json"))
+        selection, endpoints = resolver.resolve(name, query)
+        hosts = list(map(host_of, endpoints))
+        if form == "json":
+            return jsonify(name=selection.name, generation=selection.generation, hosts=hosts)
+        return text(*hosts)
 
     @routes.get("/tpus/<name>/cluster-spec")
     def get_cluster_spec(name: str) -> Response:
         query = Query(*PLACE, *TERMS, *_JOBS)
         jobs = {option: value for option in _JOBS if (value := query.text(option)) is not None}
         cluster_spec([], **jobs)  # a bad option is an error whatever the TPU's state
-        return jsonify(cluster_spec(resolve(refresher, name, query)[1], **jobs))
+        return jsonify(cluster_spec(resolver.resolve(name, query)[1], **jobs))
 
     return routes
-
-
-def resolve(refresher: Refresher, name: str, query: Query) -> tuple[Selection, list[str]]:
-    wanted, place, terms = names(name), query.place(), query.terms()
-    selection = ask(refresher, lambda snapshot, now: addresses.resolve(snapshot, now, wanted, place, terms))
-    return selection, addresses.endpoints(selection, terms)
 
 
 def text(*lines: str) -> Response:

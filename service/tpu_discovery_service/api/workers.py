@@ -1,51 +1,153 @@
-"""The routes by which a host learns which worker it is, and what to hand its framework."""
+"""The routes by which a host learns which worker it is, and what to hand its framework.
+
+Every host of a job asks these in the same second, each for another answer. So a view prepares what the hosts
+have in common, and leaves the front a function that gives one host's answer without Flask.
+"""
 
 import ipaddress
-from dataclasses import asdict
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
-from flask import Blueprint, Response, jsonify, request
+from flask import Blueprint, Response, current_app
 
 from tpu_discovery import _frameworks
 from tpu_discovery._errors import InvalidRequest
 
 from ..cache.refresher import Refresher
+from ..fleet import refusals
+from ..fleet.finding import Finding
+from ..fleet.scope import Place
+from ..fleet.selection import Selection
+from ..fleet.snapshot import Snapshot
 from ..fleet.whoami import whoami
-from .basis import ask, note
-from .query import PLACE, TERMS, Query
-from .tpus import resolve
+from ..front.answer import Answer, Note, Prefix, json_body
+from ..front.request import PER_HOST
+from .basis import Question, ask, note
+from .problems import RETRY_AFTER, Refused, rendered
+from .query import HOLD, PLACE, TERMS, Query
+from .tpus import Resolver
 
 _MOST_ADDRESSES = 16
 _PORTS = ("coordinator_port", "megascale_port")
+_JSON = (("Content-Type", "application/json"),)
+_TEXT = (("Content-Type", "text/plain; charset=utf-8"),)
+_BYTES_PER_WORKER = 400  # that a job's variables keep alive, measured and rounded up
+
+# Placeholders for a process's two ids. No address has an @, and neither JSON nor the shell quotes one.
+_ID_IN_SLICE, _ID_IN_JOB = b"@s", b"@j"
+
+_ForHost = Callable[[Query, str, Note], Answer | None]
 
 
-def blueprint(refresher: Refresher) -> Blueprint:
+def blueprint(refresher: Refresher, resolver: Resolver) -> Blueprint:
     routes = Blueprint("workers", __name__)
 
     @routes.get("/whoami")
     def get_whoami() -> Response:
-        place = Query(*PLACE, "ip").place()
-        addresses = _addresses(request.args.getlist("ip") or [note().caller])
-        found = ask(refresher, lambda snapshot, now: whoami(snapshot, now, addresses, place), keep=False)
-        return jsonify(asdict(found))
+        query = Query(*PLACE, *HOLD, "ip")
+        place = query.place()
+        ask(refresher, partial(_prepare_whoami, place=place), place)
+        return _for_each_host(query, ("ip",), partial(_identity, refresher, place))
 
     @routes.get("/tpus/<name>/env")
     def env(name: str) -> Response:
-        query = Query(*PLACE, *TERMS, "framework", "rank", "format", *_PORTS)
+        query = Query(*PLACE, *TERMS, "framework", *PER_HOST, "format", *_PORTS)
         framework = query.choice("framework", _frameworks.FRAMEWORKS)
         if framework is None:
             raise InvalidRequest(f"Give framework={' or '.join(_frameworks.FRAMEWORKS)}.")
-        rank, form = query.count("rank"), query.choice("format", ("json", "shell"))
+        form = query.choice("format", ("json", "shell"))
         ports = {option: query.port(option) for option in _PORTS}
-        selection, endpoints = resolve(refresher, name, query)
-        if rank is None and len(endpoints) > 1:
-            raise InvalidRequest(f"Give rank, from 0 to {len(endpoints) - 1}. /whoami tells a host its own.")
+        _for_each_host(query, PER_HOST, _check_only)  # a bad rank is an error whatever the TPU's state
+        selection, endpoints = resolver.resolve(name, query)
         sizes = [len(tpu.workers) for tpu in selection.slices]
-        variables = _frameworks.variables(framework, endpoints, sizes, rank or 0, **ports)
-        if form == "shell":
-            return Response(_frameworks.shell(variables).rstrip("\n") + "\n", mimetype="text/plain")
-        return jsonify(variables)
+        processes = [tpu.processes_per_worker for tpu in selection.slices]
+        job = _frameworks.Job(framework, endpoints, sizes, processes, **ports)
+        note().size = _BYTES_PER_WORKER * len(endpoints)
+        return _for_each_host(query, PER_HOST, _Variables(job, selection, note(), shell=form == "shell").of)
 
     return routes
+
+
+def _for_each_host(query: Query, known: Sequence[str], answer: _ForHost) -> Response:
+    """The response that this returns is never sent: the front sends what `answer` gives."""
+    route, retry_after = note().route, current_app.config[RETRY_AFTER]
+    # The front does not take out a parameter whose name is percent-encoded.
+    left_in = {name: values for name in known if (values := query.all(name))}
+
+    def per_host(own: Mapping[str, list[str]], caller: str) -> Answer | None:
+        if left_in:
+            own = {name: [*left_in.get(name, ()), *own.get(name, ())] for name in {*left_in, *own}}
+        own_note = Note(route=route)
+        try:
+            return answer(Query(*known, given=own), caller, own_note)
+        except (InvalidRequest, Refused) as error:
+            return Answer(*rendered(error, retry_after), own_note)
+
+    note().per_host = per_host
+    return Response(status=204)
+
+
+def _prepare_whoami(snapshot: Snapshot, now: float, place: Place) -> Finding[None]:
+    """Indexes the fleet's addresses, which the first time is too slow for the event loop."""
+    whoami(snapshot, now, (), place)
+    return Finding(None)
+
+
+def _identity(refresher: Refresher, place: Place, query: Query, caller: str, own: Note) -> Answer:
+    addresses = _addresses(query.all("ip") or [caller])
+    found = Question(refresher, partial(whoami, addresses=addresses, place=place), place).ask(own)
+    return Answer(200, _JSON, json_body(found._asdict()), own)
+
+
+def _check_only(query: Query, caller: str, own: Note) -> None:
+    query.count("rank")
+    query.count("process")
+    _addresses(query.all("ip"))
+
+
+class _Variables:
+    """A job's variables, rendered once for each slice with placeholders for a process's ids."""
+
+    def __init__(self, job: _frameworks.Job, selection: Selection, shared: Note, *, shell: bool) -> None:
+        self._job = job
+        self._basis = shared.basis
+        self._headers = _TEXT if shell else _JSON
+        self._templates: list[tuple[Prefix, bytes]] = []
+        self._ranks: dict[str, tuple[int, ...]] = {}
+        self._workers = 0
+        prefix = Prefix(b"")
+        for index, tpu in enumerate(selection.slices):
+            variables = job.slice_variables(index, _ID_IN_SLICE.decode(), _ID_IN_JOB.decode())
+            body = _frameworks.shell(variables).encode() if shell else json_body(variables)
+            start, at, rest = body.partition(b"@")
+            prefix = prefix if prefix.data == start else Prefix(start)  # TensorFlow's has every worker
+            self._templates.append((prefix, at + rest))
+            for address, workers in tpu.by_address.items():
+                self._ranks[address] = (*self._ranks.get(address, ()), *(self._workers + w for w in workers))
+            self._workers += len(tpu.workers)
+
+    def of(self, query: Query, caller: str, own: Note) -> Answer:
+        rank, addresses = query.count("rank"), query.all("ip")
+        if rank is None:
+            rank = self._rank_at(_addresses(addresses or [caller]))
+        elif addresses:
+            raise InvalidRequest("rank and ip both say which worker this is. Give one.")
+        index, id_in_slice, id_in_job = self._job.numbers(rank, query.count("process"))
+        prefix, rest = self._templates[index]
+        rest = rest.replace(_ID_IN_SLICE, b"%d" % id_in_slice).replace(_ID_IN_JOB, b"%d" % id_in_job)
+        own.basis = self._basis
+        return Answer(200, self._headers, rest, own, prefix)
+
+    def _rank_at(self, addresses: Sequence[str]) -> int:
+        ranks = {rank for address in addresses for rank in self._ranks.get(address, ())}
+        if len(ranks) > 1:
+            raise Refused(refusals.several_ranks(" or ".join(addresses), ranks), ())
+        if not ranks and self._workers > 1:
+            raise InvalidRequest(
+                f"No worker of this TPU has the address {' or '.join(addresses)}. Give rank, from 0 to "
+                f"{self._workers - 1}; or behind NAT or a proxy, the host's own address as ip."
+            )
+        return min(ranks, default=0)
 
 
 def _addresses(texts: list[str]) -> list[str]:

@@ -41,6 +41,7 @@ class Zone:
     zone: str
     listed: Moment | None
     tpus: tuple[Tpu, ...]
+    lapsed: bool = False
 
 
 @dataclass(frozen=True)

@@ -55,7 +55,10 @@ class DiskCopy:
             self.failing = False
 
     def load(self, now: float, max_stale: float) -> _States | None:
-        """The states as they were saved, if they are sound and young enough to be served."""
+        """The states as they were saved, or None if the scope never was.
+
+        A copy that cannot be served gives lapsed states, so that a file does not answer in their place.
+        """
         try:
             header, body = self._read()
             if not os.access(self._path.parent, os.W_OK):
@@ -66,13 +69,14 @@ class DiskCopy:
             return None
         except (OSError, ValueError) as error:
             self._tell(logging.WARNING, "copy_ignored", f"Ignoring {self._path}: {error}")
-            return None
-        age = now - whole.started
+            return (ScopeState(self._scope, lapsed=True),)
+        age, split_off = now - whole.started, frozenset(zone.zone for zone in body.zones)
+        states = (ScopeState(self._scope, whole, split_off=split_off), *zones)
         if age >= max_stale:
             self._tell(logging.INFO, "copy_ignored", f"Ignoring {self._path}: it is older than --max-stale")
-            return None
+            return tuple(replace(state, lapsed=True) for state in states)
         self._tell(logging.INFO, "copy_restored", f"Serving {self._scope.name} from a copy {age:.0f} s old")
-        return (ScopeState(self._scope, whole, split_off=frozenset(zone.zone for zone in body.zones)), *zones)
+        return states
 
     def _write(self, whole: Listing, split_off: _States, listed: Moment, now: float) -> Header:
         zones = tuple(_zone(state, now) for state in split_off)
@@ -94,7 +98,8 @@ class DiskCopy:
 
     def _zone_state(self, zone: Zone, now: float) -> ScopeState:
         scope = replace(self._scope, name=zone.scope, zone=zone.zone)
-        return ScopeState(scope, _listing(zone.tpus, zone.listed, now) if zone.listed else None)
+        listing = _listing(zone.tpus, zone.listed, now) if zone.listed else None
+        return ScopeState(scope, listing, lapsed=zone.lapsed)
 
     def _after_failure(self, states: _States, error: OSError) -> None:
         """Keep the old copy, unless it has an address that has since been withdrawn."""
@@ -102,7 +107,7 @@ class DiskCopy:
             body = self._read()[1]
             present = {tpu.digest for state in states for tpu in state.listing or ()}
             saved = (*body.tpus, *(tpu for zone in body.zones for tpu in zone.tpus))
-            if any(tpu.digest not in present and tpu.addresses for tpu in saved):
+            if any(tpu.digest not in present and tpu.by_address for tpu in saved):
                 private_files.destroy(self._path)
         if not self.failing:
             cause = f"Cannot save {self._scope.name} in {self._path.parent} ({error.strerror})"
@@ -116,7 +121,7 @@ class DiskCopy:
 
 def _zone(state: ScopeState, now: float) -> Zone:
     listed = Moment.ago(now - state.listing.started) if state.listing else None
-    return Zone(state.scope.name, state.scope.zone or "", listed, tuple(state.listing or ()))
+    return Zone(state.scope.name, state.scope.zone or "", listed, tuple(state.listing or ()), state.lapsed)
 
 
 def _listing(tpus: Iterable[Tpu], listed: Moment, now: float, pools: tuple[NodePool, ...] = ()) -> Listing:

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterator
 from datetime import UTC, datetime
 from typing import NamedTuple
 
-from ..fleet.scope import Kind, Place, Scope
+from ..fleet.scope import Kind, Place
 from ..fleet.snapshot import Snapshot
 from ..fleet.tpu import Status, Tpu
 from .store import Store
@@ -45,28 +45,26 @@ class History:
         self.events: tuple[Event, ...] = ()
         self._store = store
         self._lock = threading.Lock()
-        self._content: Hashable = None
-        self._fleet: _Fleet = {}
-        self._unloaded = _unloaded(store.snapshot)
+        self._seen = store.snapshot
+        self._fleet: _Fleet | None = None  # of `_seen`, once it has been needed
 
     def observe(self) -> None:
         """To be called after each refresh."""
         with self._lock:
-            snapshot = self._store.snapshot
-            content = tuple((s.scope, s.listing and s.listing.digest, s.failure) for s in snapshot.states)
-            if content == self._content:
+            before, self._seen = self._seen, self._store.snapshot
+            if self._seen.version == before.version:
                 return
-            fleet, unloaded = _fleet(snapshot), _unloaded(snapshot)
-            if self._unloaded <= unloaded:  # a scope's first listing is not news
-                at = datetime.now(UTC)
-                news = [Event(at, kind, tpu) for kind, tpu in _differences(self._fleet, fleet)]
+            earlier, self._fleet = self._fleet, None
+            if _unloaded(before) <= _unloaded(self._seen):  # a scope's first listing is not news
+                at, self._fleet = datetime.now(UTC), _fleet(self._seen)
+                differences = _differences(earlier or _fleet(before), self._fleet)
+                news = [Event(at, kind, tpu) for kind, tpu in differences]
                 self.events = (*news, *self.events)[:MOST_EVENTS]
-            self._content, self._fleet, self._unloaded = content, fleet, unloaded
 
 
-def _unloaded(snapshot: Snapshot) -> set[Scope]:
+def _unloaded(snapshot: Snapshot) -> set[str]:
     states = (state for state in snapshot.states if state.scope.kind is not Kind.NODE_POOLS)
-    return {state.scope for state in states if state.listing is None}
+    return {state.scope.name for state in states if not state.loaded}
 
 
 def _fleet(snapshot: Snapshot) -> _Fleet:

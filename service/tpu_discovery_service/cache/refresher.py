@@ -1,19 +1,48 @@
-"""All scopes' refresh loops. Each has its own thread, so one that hangs does not hold up another."""
+"""All scopes' refreshes, and the early ones that requests ask for."""
 
+import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from pathlib import Path
+from weakref import WeakValueDictionary
 
+from cachetools import TTLCache
 from prometheus_client import CollectorRegistry
 
-from ..fleet.scope import Kind, Scope
+from ..fleet.listing import ScopeState
+from ..fleet.scope import Kind, Place, Scope
 from ..fleet.snapshot import Timing
 from ..sources import Source
 from .disk import DiskCopy
 from .history import History
 from .poller import Poller
+from .pool import Pool
 from .report import Report
 from .store import Store
+
+_MOST_MISSES = 1024  # names remembered; past that, the budget alone bounds the load
+
+
+class EarlyRefresh:
+    """The next listing to begin, of each of some scopes that granted one."""
+
+    def __init__(self, pollers: Iterable[Poller], *, for_miss: bool) -> None:
+        asked = ((poller, poller.ask_early(for_miss=for_miss)) for poller in pollers)
+        self._coming = [(poller, number) for poller, number in asked if number]
+        self._granted = tuple(self._coming)
+
+    def begun(self) -> bool:
+        """Whether it is too late to join."""
+        return not self._granted or any(poller.begun >= number for poller, number in self._granted)
+
+    def over(self) -> bool:
+        """Whether each scope has been listed, or has failed. For one thread."""
+        while self._coming:
+            poller, number = self._coming[-1]
+            if poller.ended < number and not poller.failing:
+                return False
+            self._coming.pop()
+        return True
 
 
 class Refresher:
@@ -32,27 +61,55 @@ class Refresher:
             source.scope: Poller(source, self.store, report, _copy(state_dir, source.scope))
             for source in sources
         }
+        self._pool = Pool(clock)
+        self._lock = threading.Lock()
+        self._misses: TTLCache[Hashable, EarlyRefresh] = TTLCache(_MOST_MISSES, timing.refresh, clock)
+        self._fresh: WeakValueDictionary[Place | None, EarlyRefresh] = WeakValueDictionary()
 
     def start(self, patience: float) -> None:
-        """Start every loop, and give their first refreshes up to `patience` seconds."""
+        """Start refreshing, and give the first refreshes up to `patience` seconds."""
+        self._pool.start()
         for poller in self.pollers.values():
-            poller.start()
+            poller.start(self._pool.reschedule)
         deadline = time.monotonic() + patience
-        while time.monotonic() < deadline and not all(poller.tried for poller in self.pollers.values()):
+        while time.monotonic() < deadline and not all(poller.ended for poller in self.pollers.values()):
             time.sleep(0.005)
 
     def stop(self) -> None:
+        self._pool.stop()
         for poller in self.pollers.values():
             poller.stop()
 
-    def dead_scopes(self) -> list[Scope]:
-        return [scope for scope, poller in self.pollers.items() if not poller.alive]
+    @property
+    def healthy(self) -> bool:
+        return self._pool.running and not any(poller.stuck for poller in self.pollers.values())
 
-    def ask_early(self, scopes: Iterable[Scope]) -> Callable[[], bool] | None:
-        """Ask the scopes for an early refresh. Return a test for their end, or None if none will come."""
-        asked = [self.pollers[scope].ask_early() for scope in scopes if scope in self.pollers]
-        tests = [test for test in asked if test]
-        return (lambda: all(test() for test in tests)) if tests else None
+    def ask_fresh(self, place: Place | None) -> EarlyRefresh:
+        """Ask for new listings of the scopes that can hold TPUs of a place, or else of all."""
+        early = self._fresh.get(place)
+        if early is None or early.begun():
+            early = self._fresh[place] = EarlyRefresh(self._covering(place), for_miss=False)
+        return early
+
+    def ask_for_miss(self, name: Hashable, scopes: Iterable[Scope]) -> EarlyRefresh:
+        """Ask within the scopes' budgets. One name buys one early refresh in an interval, or until found."""
+        with self._lock:
+            if (early := self._misses.get(name)) is None:
+                early = EarlyRefresh(self._running(scopes), for_miss=True)
+                if not early.over():
+                    self._misses[name] = early
+        return early
+
+    def found(self, name: Hashable) -> None:
+        with self._lock:
+            self._misses.pop(name, None)
+
+    def _covering(self, place: Place | None) -> list[Poller]:
+        # Whole scopes, since a zone that was unreachable is listed with the rest.
+        return self._running(s for s in self.pollers if place is None or ScopeState(s).covers(place))
+
+    def _running(self, scopes: Iterable[Scope]) -> list[Poller]:
+        return [self.pollers[scope] for scope in scopes if scope in self.pollers and self._pool.running]
 
 
 def _copy(state_dir: Path | None, scope: Scope) -> DiskCopy | None:

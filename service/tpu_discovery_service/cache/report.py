@@ -72,9 +72,9 @@ def _log_failures(before: _States, after: _States) -> None:
 
 def _log_tpus(before: _States, after: _States) -> None:
     name, listing = after[0].scope.name, after[0].listing
-    if listing is None or _digests(before) == _digests(after):
+    if listing is None or after[0].lapsed or (before[0].loaded and _digests(before) == _digests(after)):
         return
-    if before[0].listing is None:
+    if not before[0].loaded:
         fields = {"event": "scope_loaded", "scope": name, "count": listing.count}
         _log.info("Listed %d in %s", listing.count, name, extra={"fields": fields})
         return

@@ -13,19 +13,22 @@ class Store:
 
     def __init__(self, scopes: Sequence[Scope], timing: Timing, clock: Callable[[], float]) -> None:
         self.clock = clock
-        self._states: dict[Scope, tuple[ScopeState, ...]] = {scope: (ScopeState(scope),) for scope in scopes}
+        self._numbers = {scope: number for number, scope in enumerate(scopes)}
+        self._states: list[tuple[ScopeState, ...]] = [(ScopeState(scope),) for scope in self._numbers]
         self._lock = threading.Lock()
         self._listeners: list[Callable[[], object]] = []
-        self.snapshot = Snapshot(self._all_states(), timing)
+        self.snapshot = Snapshot(tuple(states[0] for states in self._states), timing)
 
     def states(self, scope: Scope) -> tuple[ScopeState, ...]:
         """The scope's own state, then that of each zone split off from it."""
-        return self._states[scope]
+        return self._states[self._numbers[scope]]
 
     def publish(self, scope: Scope, states: tuple[ScopeState, ...]) -> None:
+        number = self._numbers[scope]
         with self._lock:
-            self._states[scope] = states
-            self.snapshot = Snapshot(self._all_states(), self.snapshot.timing, self.snapshot.serial + 1)
+            start, count = sum(map(len, self._states[:number])), len(self._states[number])
+            self._states[number] = states
+            self.snapshot = self.snapshot.after(start, count, states, self.clock())
 
     def subscribe(self, listener: Callable[[], object]) -> None:
         """Have `listener` called after every refresh, on the thread that made it."""
@@ -34,6 +37,3 @@ class Store:
     def announce(self) -> None:
         for listener in self._listeners:
             listener()
-
-    def _all_states(self) -> tuple[ScopeState, ...]:
-        return tuple(state for states in self._states.values() for state in states)

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from .listing import ScopeState
-from .precedence import node_scope, twins
+from .precedence import is_newer, twins
 from .scope import Kind, Place
 from .selection import Selection
 from .snapshot import Snapshot
@@ -40,13 +40,14 @@ def candidates(
         if state.listing
         for members in state.listing.groups.get(name, ())
         # A group of one slice with the same name is that slice.
-        if [member.name for member in members] != [name] and all(map(place.holds, members))
+        if [member.name for member in members] != [name]
+        and all(map(place.holds, members))
+        and not (state.scope.kind is Kind.RECORD and any(snapshot.outranked(state, m) for m in members))
     ]
     singles = [
-        Candidate(Selection(name, (tpu,)), (state, *_awaited(snapshot, tpu)))
+        Candidate(Selection(name, (tpu,)), rests_on)
         for state, tpu in listed(states, name, place)
-        if not snapshot.outranked(state, tpu)
-        and (state.scope.kind is not Kind.REQUESTS or snapshot.usable(state, now))
+        if not snapshot.outranked(state, tpu) and (rests_on := _witnesses(snapshot, now, state, tpu))
     ]
     if singles:  # requests that can no longer be listed do not stand in the way of a node
         groups = [g for g in groups if g.kind is not Kind.REQUESTS or snapshot.usable(g.states[0], now)]
@@ -61,20 +62,55 @@ def listed(states: Sequence[ScopeState], name: str, place: Place) -> Iterator[tu
 
 def group(snapshot: Snapshot, name: str, state: ScopeState, members: Sequence[Tpu]) -> Candidate:
     """The group's slices in order, with each placeholder replaced by its node where there is one."""
-    if members[0].status is not Status.GONE and (extra := _undeclared(snapshot, state, members)):
-        reason = f"it has a node, {extra.name}, that its last listing does not ask for"
-        return Candidate(Selection(name, tuple(replace(each, reason=reason) for each in members)), (state,))
+    if reason := _size_in_doubt(snapshot, state, members):
+        unsure = (_held_back(each, reason) for each in members)
+        return Candidate(Selection(name, tuple(unsure)), (state,))
     states, slices = [state], []
     for member in members:
         source, tpu = _realised(snapshot, state, member)
         states += [source, *_awaited(snapshot, tpu)]
         slices.append(tpu)
+    if not all(tpu.finished for tpu in slices):  # a 410 would stop the slices that are still at work
+        reason = "it has finished, and the rest of its group has not"
+        slices = [_held_back(tpu, reason) if tpu.finished else tpu for tpu in slices]
     return Candidate(Selection(name, tuple(slices)), tuple({id(each): each for each in states}.values()))
+
+
+def broken_group(
+    snapshot: Snapshot, now: float, name: str, place: Place, states: Sequence[ScopeState]
+) -> Candidate | None:
+    """The listed nodes of a group whose queued resource cannot be listed, if one of them is gone."""
+    zones: dict[Place, tuple[ScopeState, list[Tpu]]] = {}
+    for state in states:
+        listing = snapshot.usable(state, now) if state.scope.kind is Kind.LIVE else None
+        for node in filter(place.holds, listing.members.get(name, ()) if listing else ()):
+            placeholders = twins(snapshot.near(node), Kind.REQUESTS, node)
+            ended = (twin for other, twin in placeholders if snapshot.outranked(state, node) is other)
+            zones.setdefault(Place.of(node), (state, []))[1].append(next(ended, node))
+    found = [
+        # Shorter names first, so that slice 10 follows slice 9.
+        Candidate(Selection(name, tuple(sorted(nodes, key=lambda tpu: (len(tpu.name), tpu.name)))), (state,))
+        for state, nodes in zones.values()
+    ]
+    return found[0] if found and not any(each.living for each in found) else None
+
+
+def _witnesses(snapshot: Snapshot, now: float, state: ScopeState, tpu: Tpu) -> tuple[ScopeState, ...]:
+    """The scopes that a single TPU's answer rests on. There are none if it no longer counts."""
+    if state.scope.kind is not Kind.REQUESTS or snapshot.usable(state, now):
+        return state, *_awaited(snapshot, tpu)
+    # An ended queued resource stays ended, for as long as its node is listed.
+    nodes = twins(snapshot.near(tpu), Kind.LIVE, tpu)
+    return tuple(other for other, node in nodes if node.group == tpu.group)
+
+
+def _held_back(tpu: Tpu, reason: str) -> Tpu:
+    return replace(tpu, status=Status.NOT_READY, reason=reason, advice=None, complete=False)
 
 
 def _realised(snapshot: Snapshot, state: ScopeState, member: Tpu) -> tuple[ScopeState, Tpu]:
     if state.scope.kind is Kind.REQUESTS and member.status is not Status.GONE:
-        for other, node in twins(snapshot.states, Kind.LIVE, member):
+        for other, node in twins(snapshot.near(member), Kind.LIVE, member):
             if _fulfils(node, member) and not snapshot.outranked(other, node):
                 return other, node
     return state, member
@@ -86,19 +122,27 @@ def _fulfils(node: Tpu, placeholder: Tpu) -> bool:
     return node.group == placeholder.group or unmarked
 
 
-def _undeclared(snapshot: Snapshot, state: ScopeState, members: Sequence[Tpu]) -> Tpu | None:
-    """A node that claims to be of the group, though the request as last listed does not ask for it."""
+def _size_in_doubt(snapshot: Snapshot, state: ScopeState, members: Sequence[Tpu]) -> str | None:
+    """Why the group may have more slices than this listing of it says."""
     first = members[0]
-    nodes = node_scope(snapshot.states, first) if state.scope.kind is Kind.REQUESTS else None
-    claimants = nodes.listing.members.get(first.group or "", ()) if nodes and nodes.listing else ()
+    kind = {Kind.REQUESTS: Kind.LIVE, Kind.RECORD: Kind.RECORD}.get(state.scope.kind)
     declared = {member.name for member in members}
-    living = (node for node in claimants if node.zone == first.zone and node.status is not Status.GONE)
-    return next((node for node in living if node.name not in declared), None)
+    for other in snapshot.near(first):
+        if other.scope.kind is not kind or not other.listing:
+            continue
+        for node in other.listing.members.get(first.group or "", ()):
+            if (node.project, node.zone) != (first.project, first.zone) or node.status is Status.GONE:
+                continue
+            if kind is Kind.LIVE and is_newer(other, node, state):
+                return f"its node {node.name} is newer than the last listing of queued resources"
+            if node.name not in declared and first.status is not Status.GONE:
+                return f"it has a node, {node.name}, that is not in {state.scope.name}"
+    return None
 
 
 def _awaited(snapshot: Snapshot, tpu: Tpu) -> list[ScopeState]:
     """That a node which should exist is missing rests on the listing of nodes as well."""
-    nodes = node_scope(snapshot.states, tpu) if tpu.due else None
+    nodes = snapshot.node_scope(tpu) if tpu.due else None
     return [nodes] if nodes else []
 
 

@@ -37,7 +37,7 @@ class Refusal:
     """More members for the error's JSON."""
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)  # not frozen, which would take as long as the rest of one host's look-up
 class Finding(Generic[T_co]):
     outcome: T_co | Refusal
     content: Hashable = None
@@ -48,6 +48,8 @@ class Finding(Generic[T_co]):
     """The scopes where an early refresh might give a better answer."""
     until: float = math.inf
     """When time alone would change the outcome, apart from listings turning stale or expiring."""
+    aged: bool = False
+    """The outcome depends on the listings' ages, so a refresh that changes nothing else may change it."""
     hints: Hashable = None
     """What else the answer's wording depends on. A change in this alone wakes no waiter."""
 

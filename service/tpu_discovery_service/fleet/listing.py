@@ -1,7 +1,8 @@
 """What is known of one scope, and how a refresh moves that on. Times are on a monotonic clock."""
 
+import copy
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Self
 
@@ -20,6 +21,10 @@ class Listing:
     digest: str
     """Equal just for equal content."""
     node_pools: tuple[NodePool, ...] = ()
+    lag: float = 0
+    """For a source that watches: how long before it was read it last knew itself to be up to date."""
+    newer_than: Mapping[str | None, float] = field(default_factory=dict)
+    """By uid, for each node of a group that appeared after the first listing: when it was not yet there."""
 
     @classmethod
     def of(cls, tpus: Iterable[Tpu], started: float, ended: float, pools: tuple[NodePool, ...] = ()) -> Self:
@@ -28,6 +33,12 @@ class Listing:
             by_name[tpu.name] = (*by_name.get(tpu.name, ()), tpu)
         content = digest(pools, *(tpu.digest for twins in by_name.values() for tpu in twins))
         return cls(by_name, started, ended, content, pools)
+
+    def renewed(self, again: Self) -> Self:
+        """The same content, listed again. Its indexes are kept."""
+        listing = copy.copy(self)
+        vars(listing).update(started=again.started, ended=again.ended, lag=again.lag)
+        return listing
 
     def __iter__(self) -> Iterator[Tpu]:
         return (tpu for twins in self.by_name.values() for tpu in twins)
@@ -39,6 +50,16 @@ class Listing:
     @cached_property
     def names_digest(self) -> str:
         return digest(*self.by_name, *self.groups)
+
+    @cached_property
+    def by_address(self) -> Mapping[str, tuple[Tpu, ...]]:
+        """The TPUs that have each address. Workers share one tuple, since there may be a million of them."""
+        owners: dict[str, tuple[Tpu, ...]] = {}
+        for tpu in self:
+            shared = {address: (*owners[address], tpu) for address in owners.keys() & tpu.by_address.keys()}
+            owners |= dict.fromkeys(tpu.by_address, (tpu,))
+            owners |= shared
+        return owners
 
     @cached_property
     def members(self) -> Mapping[str, list[Tpu]]:
@@ -74,10 +95,17 @@ class ScopeState:
     """When the present run of failures began."""
     split_off: frozenset[str] = frozenset()
     """Zones that an all-zones scope leaves to states of their own, because they were unreachable."""
+    lapsed: bool = False
+    """It was listed before a restart and not since, and its disk copy is too old or damaged to be served."""
+
+    @property
+    def loaded(self) -> bool:
+        """Whether this replica has had a listing to serve."""
+        return self.listing is not None and not self.lapsed
 
     @property
     def denied_since_start(self) -> bool:
-        return self.listing is None and self.failure is not None and self.failure.denied
+        return not self.loaded and self.failure is not None and self.failure.denied
 
     def covers(self, place: Place) -> bool:
         """Whether a TPU at that place could be in this scope."""
@@ -113,9 +141,30 @@ def after_reading(
         zone for zone in reading.unreachable if not _within_any(zone, reading.unreachable - {zone})
     )
     reached = [tpu for tpu in reading.tpus if not _within_any(tpu.zone, lost)] if lost else reading.tpus
-    listing = Listing.of(reached, started - reading.age, now, reading.node_pools)
+    listing = replace(Listing.of(reached, started - reading.age, now, reading.node_pools), lag=reading.age)
+    if (last := before[0].listing) and last.digest == listing.digest:
+        listing = last.renewed(listing)
+    elif before[0].scope.kind is Kind.LIVE:
+        listing = replace(listing, newer_than=_newcomers(listing, before))
     whole = ScopeState(before[0].scope, listing, split_off=lost)
     return (whole, *(_unreachable(before, zone, now) for zone in sorted(lost)))
+
+
+def _newcomers(listing: Listing, before: tuple[ScopeState, ...]) -> Mapping[str | None, float]:
+    """Tells a queued resource's node from that of a later request of the same name."""
+    times = {}
+    for node in (tpu for tpu in listing if tpu.group):
+        earlier = next((state.listing for state in before if state.covers_zone(node.zone)), None)
+        if earlier is None:
+            continue
+        namesakes = [twin.uid for twin in earlier.by_name.get(node.name, ()) if twin.zone == node.zone]
+        if not namesakes:
+            times[node.uid] = earlier.started
+        elif namesakes[0] not in (node.uid, None):
+            times[node.uid] = listing.started
+        elif node.uid in earlier.newer_than:
+            times[node.uid] = earlier.newer_than[node.uid]
+    return times
 
 
 def _unreachable(before: tuple[ScopeState, ...], zone: str, now: float) -> ScopeState:
@@ -129,10 +178,11 @@ def _unreachable(before: tuple[ScopeState, ...], zone: str, now: float) -> Scope
     if len(listings) == len(parts):
         kept = (tpu for listing in listings for tpu in listing if _within(tpu.zone, zone))
         oldest = min(listings, key=lambda listing: listing.started)
-        listing = Listing.of(kept, oldest.started, oldest.ended)
+        newer_than = {uid: time for listing in listings for uid, time in listing.newer_than.items()}
+        listing = replace(Listing.of(kept, oldest.started, oldest.ended), newer_than=newer_than)
     failed_at = min((state.failed_at for state in parts if state.failed_at is not None), default=now)
     failure = Failure(f"Google reports {zone} as unreachable. Try again later, or ask with another zone.")
-    return ScopeState(scope, listing, failure, failed_at)
+    return ScopeState(scope, listing, failure, failed_at, lapsed=any(state.lapsed for state in parts))
 
 
 def _within(zone: str | None, location: str) -> bool:

@@ -4,10 +4,9 @@ from collections import Counter
 from collections.abc import Sequence
 
 from . import refusals
-from .candidates import candidates, listed
+from .candidates import Candidate, broken_group, candidates, listed
 from .finding import Code, Finding, Refusal
 from .listing import ScopeState
-from .precedence import may_record
 from .scope import Kind, Place
 from .selection import Selection
 from .snapshot import Snapshot
@@ -55,17 +54,23 @@ def _look_up(
     found = candidates(snapshot, now, name, place, states)
     living = [each for each in found if each.living]
     rivals = [
-        each for each in found if each.living or any(may_record(other.tpu, each.tpu) for other in living)
+        each
+        for each in found
+        if each.living or any(snapshot.may_record(other.tpu, each.tpu) for other in living)
     ]
     if len(rivals) > 1:
         refusal = refusals.ambiguous(name, [each.tpu for each in rivals])
         return Finding(refusal, rests_on=[each.states[0] for each in rivals])
     scopes = [state.scope for state in states]
     usable = [each for each in living or found if all(snapshot.usable(state, now) for state in each.states)]
+    requests_known = all(snapshot.fresh(s, now) for s in states if s.scope.kind is Kind.REQUESTS)
+    if not (usable or requests_known) and (broken := broken_group(snapshot, now, name, place, states)):
+        usable = [broken]
     if usable:
         chosen = max(usable, key=lambda each: each.tpu.created or "")
         content = tuple(tpu.digest for tpu in chosen.selection.slices)
-        return Finding(chosen.selection, content, chosen.states, [] if living else scopes)
+        rests_on = [*chosen.states, *_stood_in_for(snapshot, chosen)]
+        return Finding(chosen.selection, content, rests_on, [] if chosen.living else scopes)
     if found:
         expired = [state for state in (living or found)[0].states if not snapshot.usable(state, now)]
         return Finding(refusals.unreadable(name, expired))
@@ -73,6 +78,12 @@ def _look_up(
     # A refusal suggests near matches, so its wording depends on the other names.
     names = tuple(state.listing.names_digest for state in readable if state.listing)
     return Finding(_absence(snapshot, now, name, place, states), None, readable, scopes, hints=names)
+
+
+def _stood_in_for(snapshot: Snapshot, chosen: Candidate) -> list[ScopeState]:
+    """The failing API in whose place a file answers. It makes the answer stale."""
+    api = snapshot.node_scope(chosen.tpu) if chosen.kind is Kind.RECORD and chosen.tpu.project else None
+    return [api] if api else []
 
 
 def _absence(snapshot: Snapshot, now: float, name: str, place: Place, states: list[ScopeState]) -> Refusal:
@@ -85,6 +96,10 @@ def _absence(snapshot: Snapshot, now: float, name: str, place: Place, states: li
         other = snapshot.outranked(state, tpu) if state.scope.kind is Kind.RECORD else None
         if other and other.scope.kind is Kind.LIVE and snapshot.fresh(other, now):
             return refusals.only_on_record(name, state, other)
+    for state in (state for state in fresh if state.scope.kind is Kind.RECORD):
+        for tpu in state.listing.members.get(name, ()) if state.listing else ():
+            if place.holds(tpu) and not snapshot.outranked(state, tpu):
+                return refusals.group_unknown(tpu)
     return refusals.not_found(name, place, fresh, excused, {state.scope.kind for state in snapshot.states})
 
 

@@ -1,5 +1,6 @@
 """Which scope speaks for a TPU that several list."""
 
+import math
 from collections.abc import Iterator, Sequence
 
 from .listing import ScopeState
@@ -16,7 +17,7 @@ def outranked(states: Sequence[ScopeState], state: ScopeState, tpu: Tpu) -> Scop
     if state.scope.kind is Kind.REQUESTS:
         return _above_placeholder(states, state, tpu)
     placeholders = twins(states, Kind.REQUESTS, tpu)
-    return next((other for other, twin in placeholders if _prevails(other, twin, tpu)), None)
+    return next((other for other, twin in placeholders if _prevails(other, twin, state, tpu)), None)
 
 
 def twins(states: Sequence[ScopeState], kind: Kind, tpu: Tpu) -> Iterator[tuple[ScopeState, Tpu]]:
@@ -40,20 +41,21 @@ def node_scope(states: Sequence[ScopeState], tpu: Tpu) -> ScopeState | None:
     return None
 
 
-def may_record(entry: Tpu, gone: Tpu) -> bool:
-    """Whether a file's entry, with a bare name or a project number, may be an old record of a gone TPU."""
-    unsure = entry.source == "inventory" and (entry.project is None or entry.project.isdigit())
-    return unsure and gone.source != entry.source and entry.zone in (None, gone.zone)
+def is_newer(nodes: ScopeState, node: Tpu, requests: ScopeState) -> bool:
+    """Whether a node appeared after queued resources could last be listed, so that its own is unknown."""
+    if not (requests.failure and requests.listing and nodes.listing):
+        return False
+    return nodes.listing.newer_than.get(node.uid, -math.inf) > requests.listing.ended
 
 
 def _above_record(states: Sequence[ScopeState], state: ScopeState, tpu: Tpu) -> ScopeState | None:
     """The API speaks for all of its project and zone, even where it lacks the TPU or has expired.
 
-    Otherwise a file would bring a deleted TPU back. It steps aside only if it has never worked.
-    Among files, the first speaks.
+    Otherwise a file would bring a deleted TPU back. It steps aside only if it has never worked, before
+    a restart either. Among files, the first speaks.
     """
     api = node_scope(states, tpu)
-    if api and (api.listing or not api.failure):
+    if api and (api.listing or api.lapsed or not api.failure):
         return api
     first, _ = next(twins(states, Kind.RECORD, tpu))
     return None if first is state else first
@@ -63,15 +65,17 @@ def _above_placeholder(
     states: Sequence[ScopeState], state: ScopeState, placeholder: Tpu
 ) -> ScopeState | None:
     for other, node in twins(states, Kind.LIVE, placeholder):
-        return None if _prevails(state, placeholder, node) else other
+        return None if _prevails(state, placeholder, other, node) else other
     # Its nodes exist or existed, so a listing that cannot be refreshed knows less than the nodes' own.
     return node_scope(states, placeholder) if state.failure and placeholder.due else None
 
 
-def _prevails(state: ScopeState, placeholder: Tpu, node: Tpu) -> bool:
-    """A request speaks over its node once it has ended, and over a gone namesake while it waits."""
-    if state.failure:  # a failure to list requests never affects a node
-        return False
+def _prevails(requests: ScopeState, placeholder: Tpu, nodes: ScopeState, node: Tpu) -> bool:
+    """An ended queued resource overrides its node's state, and a waiting one a gone node of the same name.
+
+    An end is final, so it still counts when queued resources can no longer be listed.
+    """
     if node.group == placeholder.group:
-        return placeholder.status is Status.GONE
-    return node.status is Status.GONE and placeholder.status is not Status.GONE and not placeholder.due
+        return placeholder.status is Status.GONE and not is_newer(nodes, node, requests)
+    waiting = placeholder.status is not Status.GONE and not placeholder.due
+    return waiting and node.status is Status.GONE and not requests.failure

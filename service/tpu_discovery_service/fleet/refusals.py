@@ -97,6 +97,11 @@ def shared_address(address: str, workers: Sequence[tuple[Tpu, int]]) -> Refusal:
     return Refusal(Code.AMBIGUOUS, detail, None, (("candidates", candidates),))
 
 
+def several_ranks(address: str, ranks: Collection[int]) -> Refusal:
+    detail = f"{address} is the address of ranks {_some(map(str, sorted(ranks)), ', ')}. Give rank."
+    return Refusal(Code.AMBIGUOUS, detail)
+
+
 def rank_unknown(tpu: Tpu, other: Tpu) -> Refusal:
     detail = (
         f"The ranks in {tpu.group!r} are not known until {other.name!r} has its workers. Ask again later."
@@ -106,8 +111,8 @@ def rank_unknown(tpu: Tpu, other: Tpu) -> Refusal:
 
 def group_unknown(tpu: Tpu) -> Refusal:
     detail = (
-        f"{tpu.name!r} is one slice of {tpu.group!r}, which the service cannot see, so the rank is not known."
-        " Give the slices' names as a list, or see /scopes."
+        f"{tpu.name!r} is one slice of {tpu.group!r}, and the service cannot see all of that group, so its"
+        " size and ranks are not known. Give the slices' names as a list, or see /scopes."
     )
     return Refusal(Code.UNAVAILABLE, detail, tpu.name)
 

@@ -1,8 +1,11 @@
 """Every scope's state at one moment, and the rules of age and precedence."""
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from bisect import bisect_right
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
 
 from . import precedence
 from .listing import Listing, ScopeState
@@ -30,6 +33,33 @@ class Snapshot:
     timing: Timing
     serial: int = 0
     """Differs from that of every earlier snapshot."""
+    version: int = 0
+    """Snapshots of one version have the same scopes, content and freshness until `steady_until`."""
+    steady_until: float = math.inf
+    memo: dict[Hashable, Any] = field(default_factory=dict, repr=False, compare=False)
+    """For work that many askers share. It goes with the snapshot."""
+
+    def after(self, start: int, count: int, states: tuple[ScopeState, ...], now: float) -> "Snapshot":
+        """The next snapshot, with `states` in place of `count` states from position `start`."""
+        old = self.states[start : start + count]
+        every = (*self.states[:start], *states, *self.states[start + count :])
+        if now < self.steady_until and self._gist(old, now) == self._gist(states, now):
+            version, moments = self.version, [self.steady_until, *self._moments(states)]
+        else:
+            version, moments = self.version + 1, [math.inf, *self._moments(every)]
+        return Snapshot(every, self.timing, self.serial + 1, version, min(m for m in moments if m > now))
+
+    def epoch(self, now: float) -> Hashable:
+        """While this stays equal, so does the answer to any question that does not ask about ages."""
+        return self.version if now < self.steady_until else (self.serial, self.next_change(now))
+
+    def positions(self, states: Iterable[ScopeState]) -> tuple[int, ...]:
+        """Where the states are in `states`, as their successors will be in every snapshot of this version."""
+        return tuple([self._positions[id(state)] for state in states])
+
+    def near(self, tpu: Tpu) -> list[ScopeState]:
+        """The scopes of the TPU's project, and those of no project, in which files keep their order."""
+        return self._by_project.get(tpu.project) or self._by_project[None]
 
     def covering(self, place: Place) -> list[ScopeState]:
         return [state for state in self.states if state.covers(place)]
@@ -66,27 +96,64 @@ class Snapshot:
         return "fresh" if self.fresh(state, now) else "stale"
 
     def next_change(self, now: float) -> float:
-        """When a listing next turns stale or expires, if no refresh comes first."""
-        moments = [
-            moment
-            for state in self.states
-            if state.listing
-            for moment in (self.stale_at(state), state.listing.started + self.timing.max_stale)
-        ]
-        return min((moment for moment in moments if moment > now), default=math.inf)
+        """Before this time no listing turns stale or expires."""
+        if now < self.steady_until:
+            return self.steady_until
+        return self._all_moments[bisect_right(self._all_moments, now)]
 
     def outranked(self, state: ScopeState, tpu: Tpu) -> ScopeState | None:
         """The other scope that speaks for this TPU, if one does."""
-        return precedence.outranked(self.states, state, tpu)
+        return precedence.outranked(self.near(tpu), state, tpu)
+
+    def node_scope(self, tpu: Tpu) -> ScopeState | None:
+        return precedence.node_scope(self.near(tpu), tpu)
+
+    def may_record(self, entry: Tpu, gone: Tpu) -> bool:
+        """Whether a file's entry, with a bare name or a project number, may be a record of a gone TPU."""
+        unsure = entry.source in self._record_sources and (entry.project is None or entry.project.isdigit())
+        return unsure and gone.source != entry.source and entry.zone in (None, gone.zone)
 
     def tpus(self, now: float) -> Iterator[Tpu]:
         """Each TPU of the usable listings, once."""
         for state in self.states:
             for tpu in self.usable(state, now) or ():
                 # A node that should exist is not known to be missing unless the nodes can be listed.
-                nodes = precedence.node_scope(self.states, tpu) if tpu.due else None
+                nodes = self.node_scope(tpu) if tpu.due else None
                 if not self.outranked(state, tpu) and (nodes is None or self.usable(nodes, now)):
                     yield tpu
+
+    def _gist(self, states: Sequence[ScopeState], now: float) -> list[object]:
+        return [
+            (s.scope, s.listing and s.listing.digest, s.failure, s.lapsed, self.freshness(s, now))
+            for s in states
+        ]
+
+    def _moments(self, states: Sequence[ScopeState]) -> Iterator[float]:
+        for state in states:
+            if state.listing:
+                yield self.stale_at(state)
+                yield state.listing.started + self.timing.max_stale
+
+    @cached_property
+    def _all_moments(self) -> list[float]:
+        return sorted([math.inf, *self._moments(self.states)])
+
+    @cached_property
+    def _positions(self) -> dict[int, int]:
+        return dict(zip(map(id, self.states), range(len(self.states)), strict=True))
+
+    @cached_property
+    def _by_project(self) -> dict[str | None, list[ScopeState]]:
+        anywhere = [state for state in self.states if state.scope.project is None]
+        found: dict[str | None, list[ScopeState]] = {None: anywhere}
+        for state in self.states:
+            if (project := state.scope.project) is not None:
+                found.setdefault(project, anywhere.copy()).append(state)
+        return found
+
+    @cached_property
+    def _record_sources(self) -> set[str]:
+        return {state.scope.source for state in self.states if state.scope.kind is Kind.RECORD}
 
 
 def excuse(
@@ -94,11 +161,14 @@ def excuse(
 ) -> tuple[list[ScopeState], list[ScopeState]]:
     """Part the failing scopes into those that stand in the way of a "no", and those that do not.
 
-    Requests never do. Nor does a scope that has been denied since start-up, as long as another works.
+    Queued resources do not, unless their first listing is still to come. Nor does a scope that has been
+    denied since start-up, as long as another works.
     """
     another = any(state.scope.kind is not Kind.REQUESTS for state in working)
 
     def excused(state: ScopeState) -> bool:
-        return state.scope.kind is Kind.REQUESTS or (another and state.denied_since_start)
+        if state.scope.kind is Kind.REQUESTS:
+            return bool(state.listing or state.failure)
+        return another and state.denied_since_start
 
     return [state for state in failing if not excused(state)], list(filter(excused, failing))

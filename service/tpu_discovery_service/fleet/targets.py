@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 from . import refusals
 from .finding import Finding, Refusal
-from .precedence import may_record
 from .scope import Kind
 from .snapshot import Snapshot
 from .survey import Filter, survey
@@ -37,7 +36,7 @@ def targets(
     states = [state for state in snapshot.covering(wanted.place) if state.scope.kind is not Kind.REQUESTS]
     if not states:
         return Finding(refusals.unlisted(wanted.place))
-    lacking = [s for s in states if not snapshot.usable(s, now) and (s.listing or not s.failure)]
+    lacking = [s for s in states if not snapshot.usable(s, now) and (s.loaded or not s.failure)]
     if lacking:
         return Finding(refusals.unreadable(None, lacking))
     finding = survey(snapshot, now, wanted)
@@ -50,7 +49,7 @@ def targets(
         gone: dict[str, list[Tpu]] = {}
         for tpu in (tpu for tpu in neighbours if tpu.status is Status.GONE):
             gone.setdefault(tpu.name, []).append(tpu)
-        sound = (tpu for tpu in found.tpus() if not any(may_record(tpu, g) for g in gone.get(tpu.name, ())))
+        sound = (t for t in found.tpus() if not any(snapshot.may_record(t, g) for g in gone.get(t.name, ())))
         return Targets([each for tpu in sound for each in _of(tpu, external)], neighbours)
 
     rests_on = [state for state in finding.rests_on if state.scope.kind is not Kind.REQUESTS]

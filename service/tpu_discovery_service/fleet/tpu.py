@@ -2,9 +2,10 @@
 
 import hashlib
 import ipaddress
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
-from functools import cached_property
+from functools import cache, cached_property
 from typing import NamedTuple
 
 
@@ -95,13 +96,24 @@ class Tpu:
     """In upstream's order: the position is the worker id."""
 
     @cached_property
-    def addresses(self) -> frozenset[str]:
-        return frozenset(address for worker in self.workers for address in worker.addresses)
+    def by_address(self) -> Mapping[str, tuple[int, ...]]:
+        """The ids of the workers that have each address, internal or external."""
+        ids: dict[str, tuple[int, ...]] = {}
+        for index, worker in enumerate(self.workers):
+            for address in dict.fromkeys(worker.addresses):
+                ids[address] = ids[address] + _alone(index) if address in ids else _alone(index)
+        return ids
 
     @cached_property
     def digest(self) -> str:
         """Equal just for equal TPUs, and small enough to keep after the TPU itself is dropped."""
         return digest(self, self.pods, *map(tuple, self.workers))
+
+
+@cache
+def _alone(index: int) -> tuple[int]:
+    """One tuple for each worker id, rather than one for each worker of the fleet."""
+    return (index,)
 
 
 def digest(*parts: object) -> str:

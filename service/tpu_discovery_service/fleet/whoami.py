@@ -1,20 +1,21 @@
 """From a machine's addresses to the worker that it is."""
 
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 from . import refusals
 from .candidates import Candidate, group
-from .finding import Finding
+from .finding import Finding, Refusal
 from .listing import ScopeState
 from .scope import Place
 from .selection import Selection
 from .snapshot import Snapshot
 from .tpu import Tpu
 
+_MOST_DIRECTORIES = 64  # for one snapshot; callers choose the place
 
-@dataclass(frozen=True)
-class Identity:
+
+class Identity(NamedTuple):
     name: str
     zone: str | None
     project: str | None
@@ -23,67 +24,96 @@ class Identity:
     rank: int
 
 
+_FirstWorker = tuple[Identity | Refusal, Sequence[ScopeState]]
+
+
 def whoami(snapshot: Snapshot, now: float, addresses: Collection[str], place: Place) -> Finding[Identity]:
     """Only a fresh listing will do: since a stale one was made, the address may have passed to a stranger."""
-    shown = " or ".join(addresses)
-    states = snapshot.covering(place)
-    matches = [
-        (state, tpu, index)
-        for state in states
-        for tpu in snapshot.usable(state, now) or ()
-        if not tpu.addresses.isdisjoint(addresses) and place.holds(tpu) and not snapshot.outranked(state, tpu)
-        for index in _workers_at(tpu, addresses)
-    ]
-    if len(matches) > 1:
-        return Finding(refusals.shared_address(shown, [(tpu, index) for _, tpu, index in matches]))
-    if not matches:
-        return _nobody(snapshot, now, shown, states)
-    state, tpu, index = matches[0]
-    if not snapshot.fresh(state, now):
-        return Finding(refusals.unreadable(shown, [state]), rests_on=[state])
+    key = place, snapshot.epoch(now)
+    if (directory := snapshot.memo.get(key)) is None:
+        if len(snapshot.memo) >= _MOST_DIRECTORIES:
+            snapshot.memo.clear()
+        directory = snapshot.memo[key] = _Directory(snapshot, now, place)
+    return directory.find(snapshot, now, addresses)
+
+
+class _Directory:
+    """Every host of a job asks at once, so all that is not particular to one address is worked out once."""
+
+    def __init__(self, snapshot: Snapshot, now: float, place: Place) -> None:
+        states = snapshot.covering(place)
+        listings = ((state, snapshot.usable(state, now)) for state in states)
+        self._owners = [(state, each.by_address) for state, each in listings if each and each.by_address]
+        self._fresh, self._blocking, _ = snapshot.witnesses(states, now)
+        self._place = place
+        # Both by the `id` of a TPU.
+        self._eligible: dict[int, bool] = {}
+        self._first_workers: dict[int, _FirstWorker] = {}
+
+    def find(self, snapshot: Snapshot, now: float, addresses: Collection[str]) -> Finding[Identity]:
+        matches = {
+            (id(tpu), index): (state, tpu, index)
+            for state, owners in self._owners
+            for address in addresses
+            for tpu in owners.get(address, ())
+            if self._is_eligible(snapshot, state, tpu)
+            for index in tpu.by_address[address]
+        }
+        if len(matches) != 1:
+            return self._no_single(" or ".join(addresses), [match[1:] for match in matches.values()])
+        ((state, tpu, worker),) = matches.values()
+        if not snapshot.fresh(state, now):
+            return Finding(refusals.unreadable(" or ".join(addresses), [state]), rests_on=[state])
+        if id(tpu) not in self._first_workers:
+            self._first_workers |= _first_workers(snapshot, now, state, tpu)
+        first, states = self._first_workers[id(tpu)]
+        if isinstance(first, Refusal):
+            return Finding(first, rests_on=states)
+        identity = Identity(first.name, first.zone, first.project, first.slice, worker, first.rank + worker)
+        return Finding(identity, identity, states)
+
+    def _is_eligible(self, snapshot: Snapshot, state: ScopeState, tpu: Tpu) -> bool:
+        if id(tpu) not in self._eligible:
+            self._eligible[id(tpu)] = self._place.holds(tpu) and not snapshot.outranked(state, tpu)
+        return self._eligible[id(tpu)]
+
+    def _no_single(self, shown: str, workers: Sequence[tuple[Tpu, int]]) -> Finding[Identity]:
+        if workers:
+            return Finding(refusals.shared_address(shown, workers))
+        refusal = refusals.unreadable(shown, self._blocking) if self._blocking else refusals.no_worker(shown)
+        return Finding(refusal, rests_on=self._fresh)
+
+
+def _first_workers(snapshot: Snapshot, now: float, state: ScopeState, tpu: Tpu) -> dict[int, _FirstWorker]:
+    """Who worker 0 is, for this TPU and the other slices of its job."""
     whole = _group_of(snapshot, now, tpu)
-    if whole is None and _has_fellows(snapshot, tpu):
-        return Finding(refusals.group_unknown(tpu), rests_on=[state])
-    return _identify(whole or Candidate(Selection(tpu.name, (tpu,)), (state,)), tpu, index)
+    if whole is None and _has_other_slices(snapshot, tpu):
+        return {id(tpu): (refusals.group_unknown(tpu), [state])}
+    whole = whole or Candidate(Selection(tpu.name, (tpu,)), (state,))
+    found: dict[int, _FirstWorker] = {}
+    rank, partial = 0, None
+    for index, each in enumerate(whole.selection.slices):
+        first = Identity(whole.selection.name, each.zone, each.project, index, 0, rank)
+        found[id(each)] = refusals.rank_unknown(each, partial) if partial else first, whole.states
+        rank += len(each.workers)
+        partial = partial or (None if each.complete else each)
+    return found
 
 
 def _group_of(snapshot: Snapshot, now: float, tpu: Tpu) -> Candidate | None:
     groups = (
         group(snapshot, tpu.group, state, members)
-        for state in snapshot.states
+        for state in snapshot.near(tpu)
         if tpu.group and state.listing and snapshot.fresh(state, now)
         for members in state.listing.groups.get(tpu.group, ())
     )
     return next((each for each in groups if any(one is tpu for one in each.selection.slices)), None)
 
 
-def _has_fellows(snapshot: Snapshot, tpu: Tpu) -> bool:
+def _has_other_slices(snapshot: Snapshot, tpu: Tpu) -> bool:
     """Whether any listing, however old, says that the TPU's group has other slices."""
-    listings = (state.listing for state in snapshot.states if state.listing)
+    listings = (state.listing for state in snapshot.near(tpu) if state.listing)
     members = (each for listing in listings for each in listing.members.get(tpu.group or "", ()))
     return tpu.multislice or any(
         each.name != tpu.name and Place.of(each) == Place.of(tpu) for each in members
-    )
-
-
-def _identify(whole: Candidate, tpu: Tpu, worker: int) -> Finding[Identity]:
-    slices = whole.selection.slices
-    before = slices[: slices.index(tpu)]
-    if partial := next((each for each in before if not each.complete), None):
-        return Finding(refusals.rank_unknown(tpu, partial), rests_on=whole.states)
-    rank = sum(len(each.workers) for each in before) + worker
-    identity = Identity(whole.selection.name, tpu.zone, tpu.project, len(before), worker, rank)
-    return Finding(identity, rests_on=whole.states)
-
-
-def _workers_at(tpu: Tpu, addresses: Collection[str]) -> Iterator[int]:
-    return (
-        index for index, worker in enumerate(tpu.workers) if any(a in addresses for a in worker.addresses)
-    )
-
-
-def _nobody(snapshot: Snapshot, now: float, shown: str, states: list[ScopeState]) -> Finding[Identity]:
-    fresh, blocking, _ = snapshot.witnesses(states, now)
-    return Finding(
-        refusals.unreadable(shown, blocking) if blocking else refusals.no_worker(shown), rests_on=fresh
     )

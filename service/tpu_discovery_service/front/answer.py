@@ -1,41 +1,98 @@
-"""A rendered answer, and its bytes on the wire."""
+"""A rendered answer, what its view noted about it, and its bytes on the wire."""
 
+import functools
 import hashlib
 import json
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from http import HTTPStatus
 
-from .contract import Note, Standing
+from .contract import Basis, Standing
 from .request import Request
 
 PROBLEM_TYPE = "application/problem+json"
 
+Headers = tuple[tuple[str, str], ...]
+Reply = tuple[bytes, bytes, bytes]
+"""The head, then the body in two parts."""
+PerHost = Callable[[Mapping[str, list[str]], str], "Answer | None"]
+"""From a host's own parameters and its address to its answer, or None where the shared answer is that."""
+
 _AGE = b"Age: %d\r\nCache-Status: tpu-discovery; hit; ttl=%d\r\n"
+_NOT_MODIFIED = b"HTTP/1.1 304 Not Modified\r\nCache-Control: no-cache\r\nETag: %s\r\n"
 _TAG = re.compile(rb'"[^"]*"|\*')
+_JSON = json.JSONEncoder(separators=(",", ":"))
+
+
+@dataclass(slots=True)
+class Note:
+    """Filled in while Flask handles a request. An answer with no basis is never kept or shared."""
+
+    caller: str = ""
+    """The client's address. A view that reads this or `origin` must give no basis."""
+    origin: str = ""
+    """The scheme and host by which the client reached the service."""
+    route: str = "none"
+    basis: Basis | None = None
+    standing: Standing | None = None
+    """As it was when the view read its data."""
+    passing: bool = False
+    """The answer is an error that a waiter waits through."""
+    per_host: PerHost | None = None
+    """It is called on the event loop for every request, so it must take constant time."""
+    size: int = 0
+    """The bytes that `per_host` keeps alive."""
+
+
+class Prefix:
+    """The start of many hosts' bodies, which is neither copied nor hashed again for each."""
+
+    def __init__(self, data: bytes) -> None:
+        self.data = data
+        self.hash = hashlib.sha256(data)
+
+
+_NO_PREFIX = Prefix(b"")
 
 
 class Answer:
     """All but the headers that depend on the moment, which `reply` adds."""
 
-    __slots__ = ("_head", "_head_304", "basis", "body", "etag", "passing", "route", "standing", "status")
+    __slots__ = (
+        "_head",
+        "_prefix",
+        "basis",
+        "body",
+        "etag",
+        "passing",
+        "per_host",
+        "route",
+        "size",
+        "standing",
+        "status",
+    )
 
-    def __init__(self, status: int, headers: Iterable[tuple[str, str]], body: bytes, note: Note) -> None:
+    def __init__(
+        self, status: int, headers: Headers, body: bytes, note: Note, prefix: Prefix = _NO_PREFIX
+    ) -> None:
         self.status = status
         self.body = body
+        self.size = len(body) + note.size
         self.route = note.route
         self.passing = note.passing
         self.basis = note.basis
         self.standing = note.standing
-        self.etag = b'"%s"' % hashlib.sha256(body).hexdigest()[:20].encode()
-        lines = "".join(f"{name}: {value}\r\n" for name, value in headers if name != "Content-Length")
-        shared = b"ETag: %s\r\nCache-Control: no-cache\r\n" % self.etag
-        self._head_304 = b"HTTP/1.1 304 Not Modified\r\n" + shared
-        self._head = (
-            f"HTTP/1.1 {status} {HTTPStatus(status).phrase}\r\n{lines}"
-            f"Content-Length: {len(body)}\r\nX-Content-Type-Options: nosniff\r\n"
-        ).encode("latin-1") + shared
+        self.per_host = note.per_host
+        self._prefix = prefix.data
+        (whole := prefix.hash.copy()).update(body)
+        self.etag = b'"%s"' % whole.hexdigest()[:20].encode()
+        self._head = b"%sContent-Length: %d\r\nETag: %s\r\n" % (
+            _start(status, headers),
+            len(prefix.data) + len(body),
+            self.etag,
+        )
 
     def holds(self, now: float) -> bool:
         """Whether Flask would still render this very answer. If so, bring its standing up to date."""
@@ -52,35 +109,39 @@ class Answer:
             return given is not None
         return any(tag == self.etag or (tag == b"*" and self.status == 200) for tag in _TAG.findall(given))
 
-    def reply(self, request: Request, now: float, date: bytes, *, unchanged: bool) -> tuple[bytes, bytes]:
-        head = b"%s%s%s%s\r\n" % (
-            self._head_304 if unchanged else self._head,
-            date,
-            _age_lines(self.standing, now),
-            request.connection,
-        )
-        return head, b"" if unchanged or request.method == b"HEAD" else self.body
+    def reply(self, request: Request, now: float, lines: bytes, *, unchanged: bool) -> Reply:
+        """`lines` are more headers."""
+        standing = self.standing
+        if standing and standing.since is not None:
+            # Rounded so that ttl is negative from the very moment of turning stale.
+            lines += _AGE % (now - standing.since, math.ceil(standing.stale_at - now) - 1)
+        start = _NOT_MODIFIED % self.etag if unchanged else self._head
+        head = b"%s%s%s\r\n" % (start, lines, request.connection)
+        return (head, b"", b"") if unchanged or request.method == b"HEAD" else (head, self._prefix, self.body)
 
 
-def _age_lines(standing: Standing | None, now: float) -> bytes:
-    if standing is None or standing.since is None:
-        return b""
-    # Rounded so that ttl is negative from the very moment of turning stale.
-    return _AGE % (now - standing.since, math.ceil(standing.stale_at - now) - 1)
+@functools.lru_cache(256)
+def _start(status: int, headers: Headers) -> bytes:
+    fixed = (("X-Content-Type-Options", "nosniff"), ("Cache-Control", "no-cache"))
+    lines = "".join(f"{name}: {value}\r\n" for name, value in (*headers, *fixed))
+    return f"HTTP/1.1 {status} {HTTPStatus(status).phrase}\r\n{lines}".encode("latin-1")
+
+
+def json_body(document: object) -> bytes:
+    return f"{_JSON.encode(document)}\n".encode()
 
 
 def problem_body(status: int, code: str, detail: str, **members: object) -> bytes:
     """An RFC 9457 error."""
     title = HTTPStatus(status).phrase
     fields = {"type": "about:blank", "title": title, "status": status, "code": code, "detail": detail}
-    return json.dumps(fields | members, separators=(",", ":")).encode() + b"\n"
+    return json_body(fields | members)
 
 
-def problem(status: int, code: str, detail: str, *headers: tuple[str, str]) -> Answer:
-    """An error of the front's own, for a request that does not reach Flask."""
-    return Answer(
-        status, [("Content-Type", PROBLEM_TYPE), *headers], problem_body(status, code, detail), Note()
-    )
+def problem(status: int, code: str, detail: str, *headers: tuple[str, str], route: str = "none") -> Answer:
+    """An error of the front's own, which Flask does not render."""
+    body = problem_body(status, code, detail)
+    return Answer(status, (("Content-Type", PROBLEM_TYPE), *headers), body, Note(route=route))
 
 
 def too_many(detail: str) -> Answer:

@@ -10,9 +10,8 @@ from typing import cast
 
 import httptools
 
-from .answer import problem
+from .answer import Reply, problem
 from .crowd import Crowd
-from .front import Reply
 from .request import CLOSE, HEADERS, KEEP_ALIVE, Request
 
 _log = logging.getLogger(__name__)
@@ -94,6 +93,8 @@ class Connection(asyncio.Protocol):
         if self._current is None or self._secure:
             return False
         self._close_after_last()
+        for request in (self._current, *self._queue):
+            request.hung_up = True
         return not any(b"wait=" in request.target for request in (self._current, *self._queue))
 
     def pause_writing(self) -> None:
@@ -169,11 +170,11 @@ class Connection(asyncio.Protocol):
         self._work()
 
     def _send(self, request: Request, reply: Reply) -> None:
-        head, body = reply
+        head, start, rest = reply
         if self._transport.is_closing():
             return
-        if len(body) < _ONE_WRITE:
-            self._transport.write(head + body)
+        if len(start) + len(rest) < _ONE_WRITE:
+            self._transport.write(head + start + rest)
         else:
             self._transport.writelines(reply)
         last, now = request.connection is CLOSE, self._crowd.now

@@ -1,23 +1,24 @@
 """From a request to its reply."""
 
 import asyncio
-import contextlib
 from collections.abc import Callable
 from email.utils import formatdate
 from wsgiref.types import WSGIApplication
 
-from .answer import Answer, too_many
-from .answers import Answers
+from .answer import Answer, Reply, problem, too_many
+from .answers import READS, Answers
 from .metrics import RequestMetrics
 from .policy import Policy
 from .render import Renderer
-from .request import CLOSE, Request
-from .waiters import Waiters, without_wait
+from .request import CLOSE, Request, Url, seconds
+from .waiters import Waiters
 
-Reply = tuple[bytes, bytes]
-"""The head and the body."""
+# Seconds that a request waits for an early refresh, unless it gives a time of its own.
+MISS_PATIENCE = 1.0
+PREFER_FRESH_PATIENCE = 2.0
+FRESH_PATIENCE = 5.0
 
-MISS_PATIENCE = 1.0  # seconds that a miss waits for its early refresh
+_FRESH_APPLIED = b"Preference-Applied: fresh\r\n"
 
 
 class Front:
@@ -32,10 +33,10 @@ class Front:
         self._metrics = metrics
         self._renderer = Renderer(app, policy)
         self._answers = Answers(self._renderer, metrics, clock)
-        self._misses: dict[asyncio.Event, Callable[[], bool]] = {}
-        self._waiters = Waiters(self._answers, clock)
+        self._waiters = Waiters()
+        self._waiting = 0  # of those, the ones that `?wait=` holds
         metrics.max_waiters = policy.max_waiters
-        metrics.waiters = lambda: self._waiters.count
+        metrics.waiters = lambda: self._waiting
         self.tick()
 
     def at_once(self, request: Request) -> Reply | None:
@@ -43,9 +44,17 @@ class Front:
         now = self._clock()
         if refusal := self._gate.refusal(request):
             return self.reply(request, refusal, now)
-        answer = self._answers.kept(request, now)
-        if answer is None:
+        if request.method not in READS or (b"prefer" in request.headers and _prefers_fresh(request)):
             return None
+        answer = self._answers.kept(request.target, now)
+        if answer is None or answer.per_host:
+            url = Url(request.target)
+            if url.wait is not None or url.fresh:
+                return None
+            answer = answer or self._answers.kept(url.shared, now)
+            if answer is None or answer.per_host is None:
+                return None
+            answer = self._own(request, url, answer)
         self._metrics.hits += 1
         if answer.standing and answer.standing.miss:
             return None
@@ -53,33 +62,50 @@ class Front:
 
     async def in_time(self, request: Request) -> Reply:
         """The reply to a request that `at_once` left."""
-        arrived = self._clock()
-        plain, seconds = (b"wait=" in request.target and without_wait(request)) or (request, 0.0)
-        answer = await self._answers.get(plain)
-        if plain is not request and answer.basis is None and answer.status == 200:
-            answer = await self._answers.get(request)  # a route that cannot wait says so
-        if seconds and _holds_back(request, answer):
-            return await self._wait(request, plain, answer, seconds)
-        if answer.standing and answer.standing.miss:
-            await self._look_again(answer, 0 if _in_a_hurry(request) else MISS_PATIENCE)
-            answer = await self._answers.get(plain)
-        return self.reply(request, self._gate.refusal(request) or answer, arrived)
+        arrived, began, url = self._clock(), asyncio.get_running_loop().time(), Url(request.target)
+        answer = await self._answer(request, url)
+        wants_fresh = url.fresh or _prefers_fresh(request)
+        if wants_fresh and answer.basis:
+            patience = url.wait or _patience(request, FRESH_PATIENCE if url.fresh else PREFER_FRESH_PATIENCE)
+            await self._waiters.until(answer.basis.ask_fresh().over, began + patience)
+            answer = await self._answer(request, url)
+        elif answer.basis and answer.standing and answer.standing.miss:
+            basis, early = answer.basis, answer.basis.ask_for_miss()
+            if not (url.wait and _holds_back(request, answer)):
+                # The TPU may have been created since the last listing.
+                patience = min(_patience(request, MISS_PATIENCE), MISS_PATIENCE)
+                await self._waiters.until(lambda: early.over() or not basis.missing(), began + patience)
+                answer = await self._answer(request, url)
+        newer_than = arrived if url.fresh else None
+        waits = bool(url.wait) and (_holds_back(request, answer) or self._too_old(answer, newer_than))
+        if waits:
+            answer = await self._wait(request, url, answer, began + (url.wait or 0), newer_than)
+        if self._too_old(answer, newer_than):
+            answer = _not_fresh(answer)
+        lines = _FRESH_APPLIED if wants_fresh and answer.basis and self._is_newer(answer, arrived) else b""
+        # Its token may have been withdrawn meanwhile. Time spent waiting for a listing is not latency.
+        answer = self._gate.refusal(request) or answer
+        start = self._clock() if waits or wants_fresh else arrived
+        return self.reply(request, answer, start, lines, waited=waits and answer.basis is not None)
 
-    def reply(self, request: Request, answer: Answer, arrived: float, *, waited: bool = False) -> Reply:
+    def reply(
+        self, request: Request, answer: Answer, arrived: float, lines: bytes = b"", *, waited: bool = False
+    ) -> Reply:
         now = self._clock()
         # If-None-Match hides no error, except from a waiter, who has asked to hear only of a change.
-        unchanged = (answer.status == 200 or waited) and answer.matches(request)
+        unchanged = (
+            b"if-none-match" in request.headers
+            and (answer.status == 200 or waited)
+            and answer.matches(request)
+        )
         self._metrics.observe(answer.route, 304 if unchanged else answer.status, now - arrived)
-        return answer.reply(request, now, self._date, unchanged=unchanged)
+        return answer.reply(request, now, self._date + lines, unchanged=unchanged)
 
     def refuse(self, request: Request, answer: Answer) -> Reply:
         return self.reply(request, answer, self._clock())
 
     def refreshed(self) -> None:
         """To be called after each refresh."""
-        for event, over in self._misses.items():
-            if over():
-                event.set()
         self._waiters.check_all()
 
     def tick(self) -> None:
@@ -94,42 +120,57 @@ class Front:
     def close(self) -> None:
         self._renderer.close()
 
-    async def _wait(self, request: Request, plain: Request, answer: Answer, seconds: float) -> Reply:
-        if self._waiters.count >= self._max_waiters:
+    async def _answer(self, request: Request, url: Url) -> Answer:
+        answer = await self._answers.get(request, url.shared)
+        if answer.per_host:
+            return self._own(request, url, answer)
+        cannot_wait = answer.basis is None and (url.wait is not None or url.fresh is not None)
+        if (cannot_wait and answer.status == 200) or (url.own and answer.status not in (400, 429)):
+            return await self._answers.get(request, request.target)  # the route has no such parameter
+        return answer
+
+    def _own(self, request: Request, url: Url, shared: Answer) -> Answer:
+        answer = shared.per_host(url.own, self._gate.caller(request)) if shared.per_host else None
+        if answer and answer.basis is shared.basis:
+            answer.standing = shared.standing
+        return answer or shared
+
+    async def _wait(
+        self, request: Request, url: Url, answer: Answer, deadline: float, newer_than: float | None
+    ) -> Answer:
+        if self._waiting >= self._max_waiters:
             request.connection = CLOSE  # frees its descriptor
             detail = f"{self._max_waiters} requests are waiting already. Try again, or raise --max-waiters."
-            return self.refuse(request, too_many(detail))
-        if answer.basis and answer.standing and answer.standing.miss:
-            answer.basis.ask_early()
-        deadline = asyncio.get_running_loop().time() + seconds
-        while _holds_back(request, answer) and not self._waiters.released:
-            newer = await self._waiters.next_answer(plain, answer, deadline)
-            answer = newer or await self._answers.get(plain)
-            if newer is None:
-                break
+            return too_many(detail)
+        self._waiting += 1
+        try:
+            in_time = True
+            while in_time and (basis := answer.basis):
+                if _holds_back(request, answer):
+                    in_time = await self._waiters.until(basis.outdated, deadline)
+                elif newer_than is not None and self._too_old(answer, newer_than):
+                    in_time = await self._waiters.until(self._relisted(answer, newer_than), deadline)
+                else:
+                    break
+                answer = await self._answer(request, url)
+        finally:
+            self._waiting -= 1
         if self._waiters.released:
             request.connection = CLOSE
-        if refusal := self._gate.refusal(request):  # its token was withdrawn meanwhile
-            return self.refuse(request, refusal)
-        # Time spent waiting is not latency.
-        return self.reply(request, answer, self._clock(), waited=True)
+        return answer
 
-    async def _look_again(self, answer: Answer, patience: float) -> None:
-        """Wait for an early refresh: the TPU may have been created since the last listing."""
-        arrived = answer.basis.ask_early() if answer.basis else None
-        if arrived is None:
-            return
-        event = asyncio.Event()
-        self._misses[event] = lambda: arrived() or self._found(answer)
-        try:
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(patience):
-                    await event.wait()
-        finally:
-            del self._misses[event]
+    def _relisted(self, answer: Answer, time: float) -> Callable[[], bool]:
+        return lambda: not answer.holds(self._clock()) or self._is_newer(answer, time)
 
-    def _found(self, answer: Answer) -> bool:
-        return answer.basis is not None and not answer.basis.missing(self._clock())
+    def _is_newer(self, answer: Answer, time: float) -> bool:
+        """Whether the answer is from listings that began after that time, and have not failed since."""
+        standing = answer.standing
+        if standing is None or standing.since is None:
+            return answer.status < 500
+        return standing.read_at > time and self._clock() < standing.stale_at
+
+    def _too_old(self, answer: Answer, newer_than: float | None) -> bool:
+        return newer_than is not None and answer.status < 500 and not self._is_newer(answer, newer_than)
 
 
 def _holds_back(request: Request, answer: Answer) -> bool:
@@ -139,6 +180,19 @@ def _holds_back(request: Request, answer: Answer) -> bool:
     return answer.matches(request) if b"if-none-match" in request.headers else answer.passing
 
 
-def _in_a_hurry(request: Request) -> bool:
-    """RFC 7240. A client with a short timeout would take a held 410 for an outage, and fall back."""
-    return b"wait=0" in request.headers.get(b"prefer", b"").replace(b" ", b"").split(b",")
+def _prefers_fresh(request: Request) -> bool:
+    return b"prefer" in request.headers and b"fresh" in request.preferences()
+
+
+def _patience(request: Request, default: float) -> float:
+    """RFC 7240. A client with a short timeout would take a held answer for an outage, and fall back."""
+    given = seconds(request.preferences().get(b"wait", b""))
+    return default if given is None else given
+
+
+def _not_fresh(answer: Answer) -> Answer:
+    detail = (
+        "No new listing came in time; /scopes shows whether upstream is failing. "
+        "Allow longer with wait=SECONDS, or leave out fresh=true to get the last listing's answer."
+    )
+    return problem(503, "unavailable", detail, ("Retry-After", "1"), route=answer.route)

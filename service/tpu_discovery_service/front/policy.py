@@ -21,9 +21,9 @@ class Policy:
     max_waiters: int
     max_connections: int
     max_renders: int = 4096
-    """Distinct answers queued for Flask: two seconds of work, and more than the hosts of the largest job."""
+    """Distinct answers queued for Flask, which is two seconds of work. One name may take half."""
     gate: Gate = field(default_factory=Gate)
     certificate: Certificate | None = None
     patience: Patience = Patience()
     probes: frozenset[bytes] = frozenset({b"/healthz", b"/readyz", b"/metrics"})
-    """These have a thread of their own, and no flood of other requests keeps them waiting."""
+    """Each has a thread of its own, so that no other request keeps it waiting."""

@@ -1,74 +1,138 @@
-"""Asks Flask for an answer, on a thread, so that hits go on meanwhile."""
+"""Asks Flask for answers, on threads, so that hits go on meanwhile."""
 
 import asyncio
 import io
 import string
 import sys
+import time
+from collections import deque
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from functools import partial
 from urllib.parse import quote, unquote_to_bytes
 from wsgiref.types import WSGIApplication, WSGIEnvironment
 
 from werkzeug.wrappers import Response
 
-from .answer import Answer, too_many
-from .contract import NOTE, Note
+from .answer import Answer, Note, too_many
+from .contract import NOTE
 from .policy import Policy
 from .request import Request
 
 # Rendering holds the interpreter, so more threads add no speed. A second lets others pass a long rendering.
 _THREADS = 2
+# A client that has hung up may still be reading. Once it has queued for this many seconds, it is not.
+_BENEFIT_OF_DOUBT = 0.25
+
+
+@dataclass(eq=False)
+class Rendering:
+    """One call of Flask, for all the requests that join it."""
+
+    request: Request
+    target: bytes
+    done: asyncio.Future[Answer] = field(default_factory=asyncio.Future)
+    queued_at: float = field(default_factory=time.monotonic)
+    clients: dict[int, Request] = field(default_factory=dict)
+
+    async def join(self, request: Request) -> Answer:
+        self.clients[id(request)] = request
+        try:
+            return await asyncio.shield(self.done)
+        finally:
+            del self.clients[id(request)]
+
+    @property
+    def wanted(self) -> bool:
+        lately = time.monotonic() < self.queued_at + _BENEFIT_OF_DOUBT
+        return any(lately or not request.hung_up for request in self.clients.values())
 
 
 class Renderer:
-    def __init__(self, app: WSGIApplication, policy: Policy) -> None:
-        self._app = app
-        self._policy = policy
-        self._threads = ThreadPoolExecutor(_THREADS, thread_name_prefix="render")
-        self._probe_thread = ThreadPoolExecutor(1, thread_name_prefix="probe")
-        self._open_thread = ThreadPoolExecutor(1, thread_name_prefix="open")
-        self._in_flight = {self._threads: 0, self._probe_thread: 0, self._open_thread: 0}
-        self._busy = too_many(
-            f"{policy.max_renders} other answers are being prepared. Try again in a moment."
-        )
+    """What anyone may ask for queues apart, so that strangers cannot crowd out callers with access."""
 
-    def render(self, request: Request) -> asyncio.Future[Answer]:
-        loop = asyncio.get_running_loop()
-        threads = self._lane(request)
-        if self._in_flight[threads] >= self._policy.max_renders:
-            refused = loop.create_future()
-            refused.set_result(self._busy)
-            return refused
-        self._in_flight[threads] += 1
-        note = Note(self._policy.gate.caller(request), self._policy.gate.origin(request))
-        job = loop.run_in_executor(threads, self._render, request, note)
-        job.add_done_callback(lambda _: self._landed(threads))
-        return asyncio.shield(job)  # it stays in the queue, and so in the count, even if its client leaves
+    def __init__(self, app: WSGIApplication, policy: Policy) -> None:
+        self._policy = policy
+        self._main = _Queue(app, policy, "render", _THREADS)
+        self._open = _Queue(app, policy, "open", 1)
+        self._own = {path: _Queue(app, policy, path[1:].decode(), 1) for path in policy.probes}
+
+    def render(self, request: Request, target: bytes) -> Rendering:
+        """The caller must join it before yielding to the event loop."""
+        queue = self._own.get(target) or (self._open if self._policy.gate.is_open(request) else self._main)
+        rendering = Rendering(request, target)
+        queue.add(rendering)
+        return rendering
 
     def close(self) -> None:
-        for threads in self._in_flight:
-            threads.shutdown(wait=False, cancel_futures=True)
-
-    def _lane(self, request: Request) -> ThreadPoolExecutor:
-        """What anyone may ask for queues apart, so that strangers cannot crowd out those with a way in."""
-        if request.target in self._policy.probes:
-            return self._probe_thread
-        return self._open_thread if self._policy.gate.is_open(request) else self._threads
-
-    def _landed(self, threads: ThreadPoolExecutor) -> None:
-        self._in_flight[threads] -= 1
-
-    def _render(self, request: Request, note: Note) -> Answer:
-        response = Response.from_app(self._app, _environ(request) | {NOTE: note}, buffered=True)
-        return Answer(response.status_code, response.headers, response.get_data(), note)
+        for queue in (self._main, self._open, *self._own.values()):
+            queue.threads.shutdown(wait=False, cancel_futures=True)
 
 
-def _environ(request: Request) -> WSGIEnvironment:
+class _Queue:
+    """Names take turns, so that one job's many URLs delay another name by one rendering at most."""
+
+    def __init__(self, app: WSGIApplication, policy: Policy, name: str, threads: int) -> None:
+        self.threads = ThreadPoolExecutor(threads, thread_name_prefix=name)
+        self._app = app
+        self._policy = policy
+        self._idle = threads
+        self._count = 0
+        self._by_name: dict[bytes, deque[Rendering]] = {}
+        self._busy = too_many("Too many other answers are being prepared. Try again in a moment.")
+
+    def add(self, rendering: Rendering) -> None:
+        name = b"/".join(rendering.target.partition(b"?")[0].split(b"/", 3)[:3])
+        most = self._policy.max_renders
+        if self._count >= most or len(self._by_name.get(name, ())) >= most / 2:
+            rendering.done.set_result(self._busy)
+            return
+        self._count += 1
+        self._by_name.setdefault(name, deque()).append(rendering)
+        asyncio.get_running_loop().call_soon(self._start)
+
+    def _start(self) -> None:
+        while self._idle and self._by_name:
+            name = next(iter(self._by_name))
+            line = self._by_name.pop(name)
+            rendering = line.popleft()
+            if line:
+                self._by_name[name] = line
+            if rendering.wanted:
+                self._idle -= 1
+                gate, request = self._policy.gate, rendering.request
+                note = Note(gate.caller(request), gate.origin(request))
+                job = asyncio.get_running_loop().run_in_executor(self.threads, self._render, rendering, note)
+                job.add_done_callback(partial(self._finish, rendering))
+            else:
+                self._count -= 1
+                rendering.done.set_result(self._busy)
+
+    def _finish(self, rendering: Rendering, job: asyncio.Future[Answer]) -> None:
+        self._idle += 1
+        self._count -= 1
+        if job.cancelled():  # at shutdown
+            return
+        if error := job.exception():
+            rendering.done.set_exception(error)
+        else:
+            rendering.done.set_result(job.result())
+        self._start()
+
+    def _render(self, rendering: Rendering, note: Note) -> Answer:
+        environ = _environ(rendering.request.method, rendering.target) | {NOTE: note}
+        response = Response.from_app(self._app, environ, buffered=True)
+        headers = tuple(header for header in response.headers if header[0] != "Content-Length")
+        return Answer(response.status_code, headers, response.get_data(), note)
+
+
+def _environ(method: bytes, target: bytes) -> WSGIEnvironment:
     """No header is passed on: a view cannot then depend on what the cache key leaves out."""
-    path, _, query = request.target.partition(b"?")
+    path, _, query = target.partition(b"?")
     if not path.startswith(b"/"):  # the absolute form, scheme://host/path
         path = b"/" + b"".join(path.split(b"/", 3)[3:])
     return {
-        "REQUEST_METHOD": "GET" if request.method == b"HEAD" else request.method.decode(),
+        "REQUEST_METHOD": "GET" if method == b"HEAD" else method.decode(),
         "SCRIPT_NAME": "",
         "PATH_INFO": unquote_to_bytes(path).decode("latin-1"),
         "QUERY_STRING": quote(query, safe=string.punctuation),

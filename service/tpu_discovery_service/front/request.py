@@ -1,6 +1,26 @@
 """A request, as far as the front needs it."""
 
+import re
 from dataclasses import dataclass
+from urllib.parse import unquote_plus
+
+CLOSE = b"Connection: close\r\n"
+KEEP_ALIVE = b"Connection: keep-alive\r\n"
+
+HEADERS = frozenset(
+    b"authorization connection content-length host if-none-match prefer transfer-encoding "
+    b"x-forwarded-for x-forwarded-proto".split()
+)
+"""Those that the front reads. Others are dropped as they arrive."""
+
+PER_HOST = ("ip", "process", "rank")
+"""The parameters in which the hosts of one job differ."""
+
+MAX_WAIT = 300
+SECONDS = r"[0-9]+(?:\.[0-9]+)?(?:[eE][-+]?[0-9]+)?"
+
+_TAKEN = {name.encode(): name for name in (*PER_HOST, "wait", "fresh")}
+_SECONDS = re.compile(SECONDS)
 
 
 @dataclass(slots=True)
@@ -13,13 +33,51 @@ class Request:
     secure: bool
     connection: bytes
     """The reply's Connection header line, or nothing."""
+    hung_up: bool = False
+    """The client has left, or has only stopped sending: TCP does not say which."""
+
+    def preferences(self) -> dict[bytes, bytes]:
+        """RFC 7240's Prefer header, without its parameters. Of two with one name, the first counts."""
+        items = self.headers.get(b"prefer", b"").lower().replace(b" ", b"").split(b",")
+        return dict(item.partition(b";")[0].partition(b"=")[::2] for item in reversed(items))
 
 
-CLOSE = b"Connection: close\r\n"
-KEEP_ALIVE = b"Connection: keep-alive\r\n"
+class Url:
+    """A request's target, parted into what many requests share and what is this one's own.
 
-HEADERS = frozenset(
-    b"authorization connection content-length host if-none-match prefer transfer-encoding "
-    b"x-forwarded-for x-forwarded-proto".split()
-)
-"""Those that the front reads. Others are dropped as they arrive."""
+    A bad `wait` or `fresh` is left in the shared part, for Flask to refuse.
+    """
+
+    __slots__ = ("fresh", "own", "shared", "wait")
+
+    def __init__(self, target: bytes) -> None:
+        path, _, query = target.partition(b"?")
+        self.own: dict[str, list[str]] = {}
+        rest = []
+        for pair in query.split(b"&") if query else ():
+            key, _, value = pair.partition(b"=")
+            if key in _TAKEN:
+                self.own.setdefault(_TAKEN[key], []).append(unquote_plus(value.decode(errors="replace")))
+            else:
+                rest.append(pair)
+        self.wait: float | None = None
+        self.fresh: bool | None = None
+        if waits := self.own.pop("wait", None):
+            if len(waits) == 1 and _SECONDS.fullmatch(waits[0]) and float(waits[0]) <= MAX_WAIT:
+                self.wait = float(waits[0])
+            else:
+                rest += _pairs(query, b"wait")
+        if fresh := self.own.pop("fresh", None):
+            if fresh in (["true"], ["false"]):
+                self.fresh = fresh == ["true"]
+            else:
+                rest += _pairs(query, b"fresh")
+        self.shared = b"%s?%s" % (path, b"&".join(rest)) if rest else path
+
+
+def seconds(text: bytes) -> float | None:
+    return min(float(text), MAX_WAIT) if _SECONDS.fullmatch(text.decode("latin-1")) else None
+
+
+def _pairs(query: bytes, key: bytes) -> list[bytes]:
+    return [pair for pair in query.split(b"&") if pair.partition(b"=")[0] == key]

@@ -92,7 +92,7 @@ def _search(tpus: Sequence[Tpu], word: str) -> list[Tpu]:
         address = str(ipaddress.ip_address(word))
     except ValueError:
         return [tpu for tpu in tpus if word in _text(tpu)]
-    return [tpu for tpu in tpus if address in tpu.addresses or word in _text(tpu)]
+    return [tpu for tpu in tpus if address in tpu.by_address or word in _text(tpu)]
 
 
 def _text(tpu: Tpu) -> str:

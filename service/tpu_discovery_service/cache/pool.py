@@ -1,0 +1,94 @@
+"""Runs each scope's refresh when it is due, on a bounded number of threads."""
+
+import heapq
+import itertools
+import logging
+import queue
+import threading
+from collections import defaultdict
+from collections.abc import Callable
+
+from .poller import Poller
+
+_log = logging.getLogger(__name__)
+
+# For each source. Scopes that are failing may hang until their deadline, so they have threads of their own.
+MOST_THREADS = 48
+MOST_THREADS_FAILING = 16
+
+
+class Pool:
+    """The threads are daemons, unlike an executor's, so that a listing that hangs does not delay an exit."""
+
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self._clock = clock
+        self._changed = threading.Condition()
+        self._agenda: list[tuple[float, int, Poller]] = []  # a heap; only a poller's latest entry counts
+        self._entries = itertools.count()
+        self._latest: dict[Poller, int] = {}
+        self._busy: set[Poller] = set()
+        self._lanes: defaultdict[tuple[str, bool], _Lane] = defaultdict(_Lane)
+        self._stopping = False
+        self._dispatcher = threading.Thread(target=self._dispatch, name="refresh", daemon=True)
+
+    def start(self) -> None:
+        self._dispatcher.start()
+
+    def stop(self) -> None:
+        """Start no further refresh. One that is under way is left to end with the process."""
+        with self._changed:
+            self._stopping = True
+            self._changed.notify()
+            for lane in self._lanes.values():
+                for _ in range(lane.threads):
+                    lane.pollers.put(None)
+
+    @property
+    def running(self) -> bool:
+        return self._dispatcher.is_alive() and not self._stopping
+
+    def reschedule(self, poller: Poller) -> None:
+        with self._changed:
+            if poller not in self._busy:
+                entry = self._latest[poller] = next(self._entries)
+                heapq.heappush(self._agenda, (poller.due, entry, poller))
+                self._changed.notify()
+
+    def _dispatch(self) -> None:
+        with self._changed:
+            while not self._stopping:
+                if not self._agenda:
+                    self._changed.wait()
+                elif (left := self._agenda[0][0] - self._clock()) > 0:
+                    self._changed.wait(left)
+                else:
+                    _, entry, poller = heapq.heappop(self._agenda)
+                    if self._latest[poller] == entry:
+                        self._hand_over(poller)
+
+    def _hand_over(self, poller: Poller) -> None:
+        lane = self._lanes[poller.scope.source, poller.failing]
+        self._busy.add(poller)
+        lane.load += 1
+        lane.pollers.put(poller)
+        if lane.threads < min(lane.load, MOST_THREADS_FAILING if poller.failing else MOST_THREADS):
+            lane.threads += 1
+            threading.Thread(target=self._work, args=(lane,), name="listing", daemon=True).start()
+
+    def _work(self, lane: "_Lane") -> None:
+        while (poller := lane.pollers.get()) and not self._stopping:
+            try:
+                poller.refresh()
+            except Exception:
+                _log.exception("Unexpected error after listing %s", poller.scope.name)
+            with self._changed:
+                lane.load -= 1
+                self._busy.remove(poller)
+                self.reschedule(poller)
+
+
+class _Lane:
+    def __init__(self) -> None:
+        self.pollers: queue.SimpleQueue[Poller | None] = queue.SimpleQueue()
+        self.load = 0  # refreshes that are queued or under way
+        self.threads = 0
