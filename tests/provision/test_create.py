@@ -15,6 +15,8 @@ from tpu_discovery_service.provision.failures import Failure
 
 NODE = tpu_v2.Node(accelerator_type="v4-32", runtime_version="base")
 NO_CAPACITY = 'There is no more capacity in the zone "us-central2-b"'
+FREE_TRIAL = "TPU nodes are not available while the project's billing account is on the free trial"
+TOO_QUICK = "Quota exceeded for quota metric 'CreateNode requests' and limit 'CreateNode requests per minute'"
 
 
 def endpoints(node):
@@ -31,9 +33,10 @@ def test_the_master_alone_goes_to_standard_output(rig):
     assert "SECRET" not in errors
 
 
+@pytest.mark.parametrize("kind", ["stockout", "reservation", "reserved-capacity"])
 @pytest.mark.parametrize("at_once", [False, True])
-def test_a_stockout_moves_on_to_the_next_zone(rig, at_once):
-    rig.cloud.stock_out(A, at_once=at_once)
+def test_a_stockout_moves_on_to_the_next_zone(rig, kind, at_once):
+    rig.cloud.stock_out(A, kind=kind, at_once=at_once)
     status, output, errors = rig.run(*CREATE, *BOTH, "--json")
     result = json.loads(output)
     assert (status, result["zone"], rig.zones()) == (0, B, [B])
@@ -55,7 +58,8 @@ def test_every_zone_out_of_stock_is_exit_5(rig):
     [
         ("quota", False, 1, "is over a quota"),
         ("quota", True, 1, "is over a quota"),
-        ("reservation", False, 3, "Reservation"),
+        ("preempted", False, 5, "lost before it was ready"),
+        ("preempted", True, 5, "lost before it was ready"),
         ("internal", False, 6, "Google failed"),
     ],
 )
@@ -74,6 +78,18 @@ def test_other_failures_are_not_stockouts(rig, kind, at_once, code, words):
         ({"reason": "SERVICE_DISABLED"}, 7, "gcloud services enable"),
         ({"reason": "ACCESS_TOKEN_SCOPE_INSUFFICIENT"}, 7, "cloud-platform scope"),
         ({"reason": "LOCATION_POLICY_VIOLATED"}, 7, f"no access to {A}"),
+        ({"reason": "CONSUMER_INVALID"}, 7, "its id is wrong"),
+        ({"reason": "SERVICE_DISABLED", "consumer": "other"}, 7, "set-quota-project lab"),
+        ({"reason": "USER_PROJECT_DENIED", "consumer": "other"}, 7, "set-quota-project lab"),
+        ({"reason": "SECURITY_POLICY_VIOLATED"}, 7, "vpcServiceControlsUniqueIdentifier"),
+        ({"reason": "BILLING_DISABLED"}, 7, "billing account"),
+        ({"status": 403, "message": FREE_TRIAL}, 7, f"in project lab. Google says: {FREE_TRIAL}"),
+        (
+            {"status": 403, "message": "Permission 'iam.serviceAccounts.actAs' denied"},
+            7,
+            "serviceAccountUser",
+        ),
+        ({"status": 404, "message": "No such network"}, 3, "No such network"),
         ({"status": 401}, 7, "credentials"),
         ({"status": 400, "message": "No such version"}, 2, "Google says: No such version."),
         ({"status": 409}, 1, "failed"),
@@ -84,6 +100,7 @@ def test_a_refusal_is_worded_for_the_operator(rig, failure, code, words):
     status, _, errors = rig.run(*CREATE, *BOTH)
     assert (status, rig.count("CreateNode")) == (code, 1)
     assert words in errors
+    assert ("roles/tpu.admin" in errors) == (words == "roles/tpu.admin")
     assert "the service" not in errors.lower()
     assert errors.endswith("Nothing was created.\n")
 
@@ -117,6 +134,46 @@ def test_passing_errors_are_ridden_out(rig, status):
     assert outcome.errors.count("Trying again") == 1
 
 
+@pytest.mark.parametrize("method", ["GetNode", "CreateNode", "GetOperation"])
+@pytest.mark.parametrize("limit", [{"reason": "RATE_LIMIT_EXCEEDED"}, {"status": 429, "message": TOO_QUICK}])
+def test_a_rate_limit_is_waited_out(rig, method, limit):
+    rig.cloud.fail(**limit, method=method, count=5)
+    with rig.work(Creation) as creation:
+        tpu = creation.run(rig.places(A, B), NODE)
+    assert (tpu.zone, rig.zones(), rig.count("CreateNode")) == (A, [A], 6 if method == "CreateNode" else 1)
+
+
+def test_a_rate_limit_that_lasts_creates_nothing_and_blames_no_tpu(rig):
+    rig.cloud.fail(reason="RATE_LIMIT_EXCEEDED", message=TOO_QUICK, method="CreateNode")
+    status, _, errors = rig.run(*CREATE, *BOTH, "--timeout", "2")
+    assert (status, rig.zones()) in ((4, []), (6, []))
+    assert "rate limit" in errors
+    assert "delete" not in errors.lower()
+    assert errors.endswith("Nothing was created.\n")
+
+
+def test_a_rate_limit_on_the_operation_never_repeats_the_request(rig):
+    rig.cloud.fail(reason="RATE_LIMIT_EXCEEDED", method="GetOperation")
+    with rig.work(Creation) as creation, pytest.raises(Unavailable, match="rate limit"):
+        creation.run(rig.places(A, B), NODE)
+    assert rig.count("CreateNode") == 1
+
+
+def test_a_ready_node_does_not_wait_for_its_operation(rig):
+    rig.cloud.set_operation_time(3600)
+    with rig.work(Creation, on_pause=lambda: rig.cloud.update(path(A), state="READY")) as creation:
+        tpu = creation.run(rig.places(A, B), NODE)
+    assert (tpu.status, rig.zones(), rig.count("GetOperation")) == ("ready", [A], 2)
+
+
+def test_a_preempted_node_does_not_wait_for_its_operation(rig):
+    rig.cloud.set_operation_time(3600)
+    work = rig.work(Creation, on_pause=lambda: rig.cloud.preempt(path(A)))
+    with work as creation, pytest.raises(Gone, match="PREEMPTED"):
+        creation.run(rig.places(A, B), NODE)
+    assert (rig.zones(), "may exist" in creation.aftermath) == ([A], True)
+
+
 def test_a_lost_answer_is_followed_by_a_look(rig):
     rig.cloud.garble("truncated")
     rig.cloud.set_operation_time(0)
@@ -143,7 +200,9 @@ def test_an_outage_that_outlasts_the_timeout_is_unavailable(rig):
     assert "may exist" in creation.aftermath
 
 
-@pytest.mark.parametrize(("state", "error"), [("READY", DiscoveryError), ("DELETING", NotReady)])
+@pytest.mark.parametrize(
+    ("state", "error"), [("READY", DiscoveryError), ("DELETING", NotReady), ("PREEMPTED", Gone)]
+)
 def test_a_stockout_that_leaves_a_node_never_moves_on(rig, state, error):
     def leave_a_node():
         if rig.count("CreateNode"):

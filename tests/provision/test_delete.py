@@ -88,3 +88,17 @@ def test_a_terminal_is_asked(rig, typed, replaced, code, left):
     assert (status, output, rig.zones()) == (code, "", left)
     assert screen.index("READY") < screen.index("[y/N]")
     assert (f"deleting trainer in {A}\x1b[K" in screen) == (code == 0)
+
+
+def test_a_rate_limit_is_waited_out(rig):
+    rig.cloud.create(path(A))
+    rig.cloud.fail(reason="RATE_LIMIT_EXCEEDED", method="DeleteNode", count=2)
+    assert (rig.run(*DELETE, "--yes").status, rig.zones(), rig.count("DeleteNode")) == (0, [], 3)
+
+
+def test_a_node_that_is_gone_does_not_wait_for_its_operation(rig):
+    rig.cloud.create(path(A))
+    rig.cloud.set_operation_time(3600)
+    with rig.work(Deletion, on_pause=lambda: rig.zones() and rig.cloud.delete(path(A))) as deletion:
+        deletion.run(*rig.places(A), ask=False)
+    assert (rig.zones(), rig.count("GetOperation")) == ([], 2)

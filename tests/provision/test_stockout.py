@@ -21,3 +21,18 @@ from tpu_discovery_service.fleet.stockout import is_stockout
 )
 def test_only_a_zones_lack_of_capacity_is_a_stockout(code, message, verdict):
     assert is_stockout(code, message) is verdict
+
+
+@pytest.mark.parametrize(
+    ("code", "message", "verdict"),
+    [
+        (8, "Insufficient reserved capacity. Contact customer support to increase your reservation.", True),
+        (9, "Insufficient reserved capacity. Contact customer support to increase your reservation.", True),
+        (5, "Reservation not found [EID: 0x1]", True),
+        (5, "Network not found", False),
+        (9, "The subnetwork has no capacity for addresses", False),
+        (8, "Quota for reserved capacity has been exceeded", False),
+    ],
+)
+def test_a_reservation_that_nobody_asked_for_is_a_stockout(code, message, verdict):
+    assert is_stockout(code, message, reserved=False) is verdict

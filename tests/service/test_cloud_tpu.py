@@ -153,6 +153,57 @@ def test_each_error_says_what_to_do(cloud, api_url, status, reason, denied, advi
     assert source.read(20).tpus == ()
 
 
+QUOTA_PROJECT = f"gcloud auth application-default set-quota-project {PROJECT}"
+DENIALS = {
+    "a closed zone": (
+        {"reason": "LOCATION_POLICY_VIOLATED", "message": "Permission denied on 'x' (or it may not exist)."},
+        [f"no access to this zone, {ZONE}"],
+    ),
+    "disabled in the quota project": (
+        {"reason": "SERVICE_DISABLED", "consumer": "other"},
+        ["--project other`", "other is the credentials' quota project", QUOTA_PROJECT],
+    ),
+    "disabled in a project known by number": (
+        {"reason": "SERVICE_DISABLED", "consumer": "123"},
+        ["--project 123`", f"If 123 is not project {PROJECT}"],
+    ),
+    "disabled, in words alone": (
+        {"status": 403, "message": "The API has not been used in project other before or it is disabled."},
+        ["other is the credentials' quota project"],
+    ),
+    "a quota project that is off limits": ({"reason": "USER_PROJECT_DENIED"}, [QUOTA_PROJECT]),
+    "a deleted quota project": ({"status": 400, "reason": "USER_PROJECT_DENIED"}, [QUOTA_PROJECT]),
+    "a mistyped project": ({"reason": "CONSUMER_INVALID"}, [f"{PROJECT}: its id is wrong", "--project"]),
+    "a mistyped quota project": ({"reason": "CONSUMER_INVALID", "consumer": "typo"}, ["typo", QUOTA_PROJECT]),
+    "a perimeter": ({"reason": "SECURITY_POLICY_VIOLATED"}, ["VPC Service Controls perimeter"]),
+    "billing": ({"reason": "BILLING_DISABLED"}, ["billing account"]),
+    "scopes": ({"reason": "ACCESS_TOKEN_SCOPE_INSUFFICIENT", "message": "No."}, ["cloud-platform"]),
+    "a new reason": ({"status": 403, "reason": "SOMETHING_NEW"}, [f"in project {PROJECT}. Google says"]),
+    "no reason": (
+        {"status": 403, "message": "Not from this location"},
+        [f"{PROJECT}. Google says: Not from"],
+    ),
+    "a consumer that is no project": (
+        {"reason": "SERVICE_DISABLED", "consumer": "$(id) x", "message": "Off."},
+        [f"--project {PROJECT}`"],
+    ),
+}
+
+
+@pytest.mark.parametrize("case", DENIALS)
+def test_a_denial_names_its_own_cause_in_steady_words_and_no_role(cloud, api_url, case):
+    error, expected = DENIALS[case]
+    cloud.fail(**error)
+    source = cloud_source(api_url, ZONE)
+    found = failure(source)
+    assert (found.denied, [words for words in expected if words not in found.detail]) == (True, [])
+    assert "roles/" not in found.detail
+    assert ("quota project" in found.detail) == any(
+        "quota" in words or "If 123" in words for words in expected
+    )
+    assert failure(source) == found
+
+
 def test_a_zone_that_the_project_may_not_use_is_named_as_the_cause(canned):
     error = {"code": 403, "message": f"Location {ZONE} is not found or access is unauthorized."}
     canned.status, canned.body = 403, json.dumps({"error": error})

@@ -50,7 +50,7 @@ def google(tmp_path, monkeypatch):
     authority, tls = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     authority.issue_cert("127.0.0.1").configure_cert(tls)
     authority.cert_pem.write_to_path(tmp_path / "ca.pem")
-    monkeypatch.setenv("REQUESTS_CA_BUNDLE", str(tmp_path / "ca.pem"))
+    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "ca.pem"))
     with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
         server.socket = tls.wrap_socket(server.socket, server_side=True)
         pool = {"name": "work", "config": {"machineType": "n2-standard-8"}}
@@ -112,3 +112,25 @@ def test_computes_rate_limit_is_no_denial(source, google):
     with pytest.raises(SourceError, match="quota") as raised:
         source.read(30)
     assert not raised.value.failure.denied
+
+
+@pytest.mark.usefixtures("_logged_in")
+def test_an_unknown_authority_is_named_as_the_cause(source, google, monkeypatch):
+    monkeypatch.delenv("SSL_CERT_FILE")
+    with pytest.raises(SourceError, match=r"not trusted.*SSL_CERT_FILE"):
+        source.read(30)
+    assert google.seen == []
+
+
+@pytest.mark.usefixtures("_logged_in")
+@pytest.mark.parametrize("path", [POOLS, MACHINE])
+def test_a_denial_goes_by_its_error_info(source, google, path):
+    facts = {"consumer": "projects/123", "containerInfo": "other", "service": "x.googleapis.com"}
+    info = {
+        "@type": "type.googleapis.com/google.rpc.ErrorInfo",
+        "reason": "SERVICE_DISABLED",
+        "metadata": facts,
+    }
+    google.replies[path] = 403, {"error": {"code": 403, "message": "Off", "details": [info]}}
+    with pytest.raises(SourceError, match=r"enable x.googleapis.com --project other.*set-quota-project p`"):
+        source.read(30)

@@ -122,6 +122,16 @@ def test_an_ended_request_is_gone_and_still_holds_quota(cloud, rig, state, optio
         assert "192.0.2." not in rig.get(f"/tpus/{name}").text
 
 
+@pytest.mark.parametrize(
+    ("fields", "reason"), [({}, "stockout"), ({"reservationName": "ours"}, "Reservation")]
+)
+def test_a_missing_reservation_is_a_stockout_unless_one_was_asked_for(cloud, rig, fields, reason):
+    cloud.queue(JOB)
+    cloud.put_queued(cloud.get(JOB) | fields)
+    cloud.advance(JOB, "FAILED", error="reservation")
+    assert rig.refresh().get("/tpus/job/master").json["reason"].startswith(reason)
+
+
 def test_an_ended_request_does_not_hide_a_new_tpu_of_its_nodes_name(cloud, rig):
     cloud.queue(JOB, node_ids=["trainer"])
     cloud.advance(JOB, "SUSPENDED")

@@ -166,6 +166,7 @@ class Cloud:
         count: int | None = None,
         page: int | None = None,
         method: str | None = None,
+        consumer: str | None = None,
     ) -> None:
         """Fail the calls that match all that is given: the next `count`, or all until `heal`.
 
@@ -182,6 +183,7 @@ class Cloud:
             count=None if count is None else whole("count", count, 1),
             page=None if page is None else whole("page", page, 1),
             method=None if method is None else choice("method", method, METHODS),
+            consumer=None if consumer is None else text("consumer", consumer),
         )
         self._faults.add(failure)
 

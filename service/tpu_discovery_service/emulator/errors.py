@@ -25,6 +25,7 @@ _CODES = {
     504: code_pb2.DEADLINE_EXCEEDED,
 }
 _HTTP_STATUSES = {
+    code_pb2.INVALID_ARGUMENT: 400,
     code_pb2.NOT_FOUND: 404,
     code_pb2.ALREADY_EXISTS: 409,
     code_pb2.RESOURCE_EXHAUSTED: 429,
@@ -96,11 +97,16 @@ class ApiError(Exception):
 
     @classmethod
     def of_call(
-        cls, call: Call, http_status: int, reason: str | None = None, message: str | None = None
+        cls,
+        call: Call,
+        http_status: int,
+        reason: str | None = None,
+        message: str | None = None,
+        consumer: str | None = None,
     ) -> Self:
         """An error in the words that go with its reason, or else its status."""
         wording = _BY_REASON.get(reason or "") or _BY_STATUS.get(http_status, _OTHER)
-        facts = _facts(call)
+        facts = _facts(call, consumer or call.parent.project)
         error = cls(http_status, message or wording.message.format_map(facts))
         if reason:
             metadata = {key: facts[key] for key in wording.metadata}
@@ -109,12 +115,12 @@ class ApiError(Exception):
         return error
 
 
-def _facts(call: Call) -> dict[str, str]:
+def _facts(call: Call, project: str) -> dict[str, str]:
     return {
-        "consumer": f"projects/{call.parent.project}",
+        "consumer": f"projects/{project}",
         "location": call.parent.zone,
         "permission": call.permission,
-        "project": call.parent.project,
+        "project": project,
         "resource": call.resource,
         "service": call.service,
         "title": _TITLES[call.service],

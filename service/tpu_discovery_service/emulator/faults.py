@@ -42,6 +42,8 @@ class Failure:
     count: int | None
     page: int | None
     method: str | None
+    consumer: str | None
+    """The project that the error blames, if not the one called."""
 
     def matches(self, call: Call) -> bool:
         return (
@@ -120,6 +122,8 @@ class Faults:
                 if failure.matches(call):
                     if failure.count:
                         self._failures[index] = replace(failure, count=failure.count - 1)
-                    raise ApiError.of_call(call, failure.status, failure.reason, failure.message)
+                    raise ApiError.of_call(
+                        call, failure.status, failure.reason, failure.message, failure.consumer
+                    )
             if call.parent.zone in self.unreachable:
                 raise ApiError.of_call(call, 503)

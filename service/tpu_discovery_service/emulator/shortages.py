@@ -21,6 +21,10 @@ _WORDINGS = {  # google.rpc.Code, message
         "Insufficient reserved capacity. Contact customer support to increase your reservation. "
         "[EID: {eid:#x}]",
     ),
+    "preempted": (
+        3,
+        "Cloud TPU received a bad request. update is not supported while in state PREEMPTED [EID: {eid:#x}]",
+    ),
     "internal": (13, "an internal error has occurred [EID: {eid:#x}]"),
 }
 

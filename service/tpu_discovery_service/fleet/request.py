@@ -19,6 +19,8 @@ class Request:
     """Who suspended it: USER or SERVICE."""
     error_code: int = 0
     error_message: str = ""
+    reserved: bool = False
+    """It asks for reserved capacity, or may."""
     nodes: Sequence[Node]
     """As asked for: with the request's state and creation time, and no address."""
 
@@ -40,8 +42,12 @@ class Request:
             due=self.state == "ACTIVE",
         )
 
+    @property
+    def _stockout(self) -> bool:
+        return is_stockout(self.error_code, self.error_message, reserved=self.reserved)
+
     def _reason(self, tpu: Tpu) -> str | None:
-        if is_stockout(self.error_code, self.error_message):
+        if self._stockout:
             return STOCKOUT
         if self.state.startswith("SUSPEND"):
             return {"USER": "suspended by a user", "SERVICE": "suspended by Google"}.get(self.initiator or "")
@@ -52,8 +58,7 @@ class Request:
     def _advice(self, tpu: Tpu) -> str | None:
         if self.state == "DELETING":
             return None
-        stockout = is_stockout(self.error_code, self.error_message)
-        said = f"Google says: {self.error_message.rstrip('. ')}. Try another zone. " if stockout else ""
+        said = f"Google says: {self.error_message.rstrip('. ')}. Try another zone. " if self._stockout else ""
         return (
             f"{said}The queued resource still holds quota until you run "
             f"`gcloud compute tpus queued-resources delete {self.name} "

@@ -1,12 +1,13 @@
 """The calls to the Cloud TPU API. Each is made once, and raises only Failure."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from google.api_core import exceptions as api
 from google.cloud import tpu_v2
+from google.rpc.error_details_pb2 import ErrorInfo  # type: ignore[import-untyped]
 
 from ..fleet.node import Node
 from ..fleet.tpu import Status
@@ -73,15 +74,24 @@ class Calls:
         with self._calling(place, "tpu.nodes.delete") as (client, options):
             return _named(client.delete_node(delete_request(place), **options).operation)
 
-    def finish(self, place: Place, operation: Any, permission: str) -> Failure | None:
-        """Wait for an operation, and return how it failed. What is raised says nothing of its outcome."""
+    def finish(
+        self, place: Place, operation: Any, permission: str, settled: Callable[[], bool]
+    ) -> Failure | None:
+        """Wait for an operation, and return how it failed. What is raised says nothing of its outcome.
+
+        An operation can stay unfinished long after its work is done, so the wait also ends once `settled`.
+        """
         name, rounds = operation.name, self._patience.rounds()
         while not operation.done:
             next(rounds)
             operation = self._patience.persist(lambda: self._operation(place, name))
+            if not operation.done and settled():
+                return None
         if not operation.HasField("error"):
             return None
-        cause = api.from_grpc_status(operation.error.code, operation.error.message)  # type: ignore[no-untyped-call]
+        error = operation.error
+        details = [info for each in error.details if each.Unpack(info := ErrorInfo())]
+        cause = api.from_grpc_status(error.code, error.message, details=details)  # type: ignore[no-untyped-call]
         return Failure(place, permission, cause, in_operation=True)
 
     def _operation(self, place: Place, name: str) -> Any:

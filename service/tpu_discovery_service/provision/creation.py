@@ -18,6 +18,8 @@ from .patience import LOOKS, TRIES_AT_FIRST, Patience
 from .place import Place
 from .progress import Progress
 
+_LOST = ("PREEMPTED", "TERMINATED")
+
 
 class Creation:
     def __init__(self, calls: Calls, patience: Patience, progress: Progress) -> None:
@@ -40,12 +42,14 @@ class Creation:
         for place in places:
             self._refuse_twin(place)
         for place in places:
-            failure = self._attempt(place, node)
-            if not failure:
+            try:
+                self._patience.outlast_rate_limit(partial(self._attempt, place, node))
+            except Failure as failure:
+                if self._at_stake or not failure.stockout:
+                    raise
+                self._progress.tell(f"{place.zone} is out of stock. Google says: {failure.words}")
+            else:
                 return self._ready(place)
-            if not failure.stockout:
-                raise failure
-            self._progress.tell(f"{place.zone} is out of stock. Google says: {failure.words}")
         raise Gone(
             f"Every zone is out of stock for {node.accelerator_type}: "
             f"{', '.join(place.zone for place in places)}. Try later, add a --zone, or wait in line with "
@@ -67,8 +71,8 @@ class Creation:
                 "Wait for it, choose another name, or delete that request."
             )
 
-    def _attempt(self, place: Place, node: tpu_v2.Node) -> Failure | None:
-        """Return None if there is a node, or a failure that is known to have left none. Else raise."""
+    def _attempt(self, place: Place, node: tpu_v2.Node) -> None:
+        """Return once there is a node. Nothing is at stake after a failure known to have left none."""
         self._patience.check()
         self._progress.step(f"creating {place}")
         self._at_stake = place
@@ -77,13 +81,19 @@ class Creation:
         except Failure as refusal:
             if not refusal.definite:
                 self._find_after(refusal)
-                return None
-            if not refusal.stockout:
-                self._at_stake = None
-                return refusal
-            return self._cleared(refusal)
-        failure = self._calls.finish(place, operation, "tpu.nodes.create")
-        return self._cleared(failure) if failure else None
+                return
+            if refusal.stockout or "PREEMPTED" in refusal.words:
+                self._await_clearing(refusal)
+            self._at_stake = None
+            raise
+        if failure := self._calls.finish(place, operation, "tpu.nodes.create", partial(self._settled, place)):
+            self._await_clearing(failure)
+            raise failure
+
+    def _settled(self, place: Place) -> bool:
+        """A node that is DELETING is not: only the operation can say whether that is a stockout."""
+        node = self._look(place)
+        return node is not None and (node.state in _LOST or node.to_tpu(SOURCE).status is Status.READY)
 
     def _find_after(self, failure: Failure) -> None:
         """Not finding the node proves nothing, as the request may still be on its way."""
@@ -91,11 +101,14 @@ class Creation:
         if not any(self._look(failure.place) for _ in islice(self._patience.rounds(), LOOKS)):
             raise failure
 
-    def _cleared(self, failure: Failure) -> Failure:
-        """Return the failure once its node, which Google may take a while to clear away, is gone."""
+    def _await_clearing(self, failure: Failure) -> None:
+        """Return once the failed node, which Google may take a while to clear away, is gone."""
+        lost = f"{failure.place} was lost before it was ready"
         rounds = self._patience.rounds()
         next(rounds)
         while left := self._look(failure.place):
+            if left.state in _LOST:
+                raise Gone(f"{lost}: {left.state}. Google says: {failure.words}")
             if left.state not in ("CREATING", "DELETING"):
                 raise DiscoveryError(
                     f"Creating {failure.place} failed, yet it exists and is {left.state}. "
@@ -104,7 +117,8 @@ class Creation:
             self._progress.step(f"waiting for the failed {failure.place} to go. Google says: {failure.words}")
             next(rounds)
         self._at_stake = None
-        return failure
+        if "PREEMPTED" in failure.words:
+            raise Gone(f"{lost}: PREEMPTED. Google says: {failure.words}")
 
     def _ready(self, place: Place) -> Tpu:
         rounds = self._patience.rounds()

@@ -43,8 +43,10 @@ class Deletion:
             if not _same(shown, node):
                 raise Gone(f"{place} was replaced while you were being asked. Run the command again.")
         self._progress.step(f"deleting {place}")
-        self._at_stake = place
-        if node.state == "DELETING" or not self._delete(place, node):
+        if node.state == "DELETING" or not self._patience.outlast_rate_limit(
+            partial(self._delete, place, node)
+        ):
+            self._at_stake = place
             rounds = self._patience.rounds()
             next(rounds)
             while self._still_there(place, node):
@@ -62,6 +64,7 @@ class Deletion:
     def _delete(self, place: Place, node: Node) -> bool:
         """True once it is deleted; False if it is on its way out, with no operation to follow."""
         try:
+            self._at_stake = place
             operation = self._calls.delete(place)
         except Failure as refusal:
             if refusal.missing:
@@ -71,7 +74,10 @@ class Deletion:
             elif self._is_going(place, node):
                 return False
             raise
-        if failure := self._calls.finish(place, operation, "tpu.nodes.delete"):
+        failure = self._calls.finish(
+            place, operation, "tpu.nodes.delete", lambda: not self._still_there(place, node)
+        )
+        if failure:
             raise failure
         return True
 

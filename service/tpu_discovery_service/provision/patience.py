@@ -1,5 +1,6 @@
 """Asking again, ever more slowly, until `--timeout` runs out."""
 
+import math
 import time
 from collections.abc import Callable, Iterator
 from typing import TypeVar
@@ -54,16 +55,25 @@ class Patience:
             self._pause(min(self._deadline, self._clock() + pause))
             pause = min(2 * pause, _LONGEST_PAUSE)
 
-    def persist(self, read: Callable[[], _T], tries: int | None = None) -> _T:
+    def persist(self, read: Callable[[], _T], tries: float = math.inf) -> _T:
         """Ride out passing failures of a call that changes nothing."""
+        return self._retry(
+            read, lambda failure, count: failure.rate_limited or (failure.passing and count < tries)
+        )
+
+    def outlast_rate_limit(self, change: Callable[[], _T]) -> _T:
+        """Repeat a change only while Google refuses it for coming too soon."""
+        return self._retry(change, lambda failure, _: failure.rate_limited)
+
+    def _retry(self, call: Callable[[], _T], worth_it: Callable[[Failure, int], bool]) -> _T:
         rounds, failed = self.rounds(), 0
         next(rounds)
         while True:
             try:
-                return read()
+                return call()
             except Failure as failure:
                 failed += 1
-                if not failure.passing or failed == tries:
+                if not worth_it(failure, failed):
                     raise
                 if failed == 1:
                     self._warn(f"{failure.error()} Trying again.")

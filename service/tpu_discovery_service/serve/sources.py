@@ -1,7 +1,7 @@
 """Which sources the settings ask for. One that is off is not imported."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 
 from tpu_discovery._errors import InvalidRequest
@@ -15,7 +15,8 @@ _log = logging.getLogger(__name__)
 
 def open_upstreams(settings: Settings, stack: ExitStack) -> list[Source]:
     """The sources that use the network. They must not exist before a fork."""
-    return [*_demo(settings, stack), *_cloud_tpu(settings), *_kubernetes(settings), *_node_pools(settings)]
+    cloud_tpu = _cloud_tpu(settings.api, settings.projects, settings.zones)
+    return [*_demo(settings, stack), *cloud_tpu, *_kubernetes(settings), *_node_pools(settings)]
 
 
 def open_files(settings: Settings) -> list[Source]:
@@ -29,18 +30,20 @@ def open_files(settings: Settings) -> list[Source]:
     return files
 
 
-def _cloud_tpu(settings: Settings) -> Iterator[Source]:
-    for project in settings.projects:
-        for zone in settings.zones or [None]:
-            yield from _project(settings.api, project, zone)
-
-
-def _project(api: Endpoint | DiscoveryUrl, project: str, zone: str | None) -> Iterator[Source]:
+def _cloud_tpu(
+    api: Endpoint | DiscoveryUrl, projects: Sequence[str], zones: Sequence[str]
+) -> Iterator[Source]:
+    if not projects:
+        return
     from ..sources.cloud_tpu import CloudTpuSource
     from ..sources.queued_resources import QueuedResourceSource
+    from ..sources.tpu_api import Connection
 
-    yield CloudTpuSource(api, project, zone)
-    yield QueuedResourceSource(api, project, zone)
+    connection = Connection(api)
+    for project in projects:
+        for zone in zones or (None,):
+            yield CloudTpuSource(api, project, zone, shared=connection)
+            yield QueuedResourceSource(api, project, zone, shared=connection)
 
 
 def _kubernetes(settings: Settings) -> Iterator[Source]:
@@ -78,5 +81,5 @@ def _demo(settings: Settings, stack: ExitStack) -> Iterator[Source]:
     demo.populate(emulator.cloud)
     fields = {"event": "emulator_listening", "url": emulator.url}
     _log.info("The demo's emulator is at %s", emulator.url, extra={"fields": fields})
-    yield from _project(Endpoint.parse(emulator.grpc_url), demo.PROJECT, None)
+    yield from _cloud_tpu(Endpoint.parse(emulator.grpc_url), [demo.PROJECT], ())
     yield _cluster_pools(Endpoint.parse(emulator.url), demo.CLUSTER)

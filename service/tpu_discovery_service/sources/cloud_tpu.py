@@ -10,7 +10,7 @@ from ..fleet.scope import Reading, Scope
 from ..fleet.tpu import Tpu
 from . import CaveatLog, odd_name
 from .endpoint import DiscoveryUrl, Endpoint
-from .tpu_api import TpuApi
+from .tpu_api import Connection, TpuApi
 from .tpu_listing import Lister, zone_and_id
 from .tpu_messages import node_of
 
@@ -18,13 +18,20 @@ SOURCE = "cloud-tpu"
 
 
 class CloudTpuSource:
-    def __init__(self, where: Endpoint | DiscoveryUrl, project: str, zone: str | None) -> None:
+    def __init__(
+        self,
+        where: Endpoint | DiscoveryUrl,
+        project: str,
+        zone: str | None,
+        *,
+        shared: Connection | None = None,
+    ) -> None:
         self._lister = Lister(project, zone, "nodes")
         self.scope = Scope(
             name=self._lister.parent, source=SOURCE, project=project, zone=zone, endpoint=str(where)
         )
         self._project = project
-        self._api = TpuApi(where)
+        self._api = TpuApi(where, shared)
         self._caveats = CaveatLog(self.scope)
         self._converted: dict[bytes, Tpu] = {}
 

@@ -7,16 +7,16 @@ from typing import Any
 from urllib.parse import quote
 
 from google.api_core.exceptions import from_http_response
-from google.auth.credentials import AnonymousCredentials, Credentials
-from google.auth.transport.requests import AuthorizedSession
+from google.auth.credentials import AnonymousCredentials
 from google.cloud import container_v1
 from google.cloud.container_v1.services.cluster_manager.transports import ClusterManagerRestTransport
 from requests import Session
 
 from . import SourceError
 from .endpoint import DiscoveryUrl, Endpoint
-from .google_access import default_credentials, keep_valid, locate, refuse_foreign_json
-from .google_errors import MALFORMED, TIMED_OUT, translated
+from .google_access import Login, locate, refuse_foreign_json
+from .google_errors import MALFORMED, TIMED_OUT, Call, translated
+from .google_network import trusting
 
 _NO_GRPC = (
     "Node pools need the Compute Engine API, which has no gRPC. "
@@ -51,27 +51,26 @@ class GkeApi:
             raise SourceError(_NO_GRPC)
         emulated = endpoint.scheme == "http"
         self._hosts = Hosts(str(endpoint), str(endpoint)) if emulated else google
-        with translated(project, "container.clusters.get"):
-            self._credentials = None if emulated else default_credentials()
-            credentials = self._credentials or AnonymousCredentials()  # type: ignore[no-untyped-call]
-            transport = _Rest(self._hosts.container, credentials, trust_env=not emulated)
+        with translated(Call(project, "container.clusters.get")):
+            self._login = None if emulated else Login()
+            transport = _Rest(self._hosts.container, self._login)
             self._container = container_v1.ClusterManagerClient(transport=transport)
-        # Not compute_v1, which takes seconds and 150 MB to import.
-        self._compute: Session = AuthorizedSession(credentials)  # type: ignore[no-untyped-call]
-        self._compute.trust_env = not emulated
+        # It also calls Compute Engine, whose library takes seconds and 150 MB to import.
+        self._session = transport.session
 
     def node_pools(self, cluster: str, deadline: float) -> list[Any]:
         """As raw protobuf. The API has no pages."""
-        with translated(self._project, "container.clusters.get"):
-            keep_valid(self._credentials, _left(deadline))
+        with translated(Call(self._project, "container.clusters.get")):
+            if self._login:
+                self._login.keep_valid(_left(deadline))
             reply = self._container.list_node_pools(parent=cluster, timeout=_left(deadline), retry=None)
             return list(type(reply).pb(reply).node_pools)
 
     def machine(self, zone: str, name: str, deadline: float) -> Machine | None:
         """None if the zone has no such machine type."""
         path = f"projects/{self._project}/zones/{quote(zone, '')}/machineTypes/{quote(name, '')}"
-        with translated(self._project, "compute.machineTypes.get"):
-            response = self._compute.get(f"{self._hosts.compute}/compute/v1/{path}", timeout=_left(deadline))
+        with translated(Call(self._project, "compute.machineTypes.get")):
+            response = self._session.get(f"{self._hosts.compute}/compute/v1/{path}", timeout=_left(deadline))
             if response.status_code == 404:
                 return None
             if not response.ok:
@@ -79,15 +78,20 @@ class GkeApi:
             return _machine(response.json())
 
     def close(self) -> None:
-        self._container.transport.close()  # type: ignore[no-untyped-call]
-        self._compute.close()
+        self._session.close()
 
 
 class _Rest(ClusterManagerRestTransport):
-    def __init__(self, host: str, credentials: Credentials, *, trust_env: bool) -> None:
+    def __init__(self, host: str, login: Login | None) -> None:
+        credentials = login.credentials if login else AnonymousCredentials()  # type: ignore[no-untyped-call]
         super().__init__(host=host, credentials=credentials)
-        self._session.trust_env = trust_env  # proxies and .netrc
-        self._session.hooks["response"].append(partial(refuse_foreign_json, ("nodePools",)))
+        self.session: Session = self._session
+        self.session.hooks["response"].append(partial(refuse_foreign_json, ("nodePools",)))
+        if login:
+            trusting(self.session)
+            self._session._auth_request = login.request  # for the token that it fetches after a 401
+        else:
+            self.session.trust_env = False  # no proxy and no .netrc
 
 
 def _machine(fields: Any) -> Machine:

@@ -13,7 +13,8 @@ from google.auth.transport.requests import Request
 
 from . import SourceError
 from .endpoint import OWN_DOCUMENT, DiscoveryUrl, Endpoint
-from .google_errors import MALFORMED
+from .google_errors import MALFORMED, network_advice
+from .google_network import trusting
 
 _ACCESS_SCOPE = "https://www.googleapis.com/auth/cloud-platform"
 _BESIDE_ITEMS = {"nextPageToken", "unreachable"}
@@ -23,15 +24,17 @@ def locate(where: Endpoint | DiscoveryUrl, timeout: float) -> Endpoint:
     return where if isinstance(where, Endpoint) else _discover(where.url, timeout)
 
 
-def default_credentials() -> Credentials:
-    credentials: Credentials = google.auth.default(scopes=[_ACCESS_SCOPE])[0]
-    return credentials
+class Login:
+    """The application default credentials, and the way to their token service."""
 
+    def __init__(self) -> None:
+        self.request = Request(trusting(requests.Session()))
+        self.credentials: Credentials = google.auth.default([_ACCESS_SCOPE], self.request)[0]
 
-def keep_valid(credentials: Credentials | None, timeout: float) -> None:
-    """Left to gRPC, a revoked key would look like an outage."""
-    if credentials and not credentials.valid:
-        credentials.refresh(functools.partial(Request(), timeout=timeout))  # type: ignore[no-untyped-call]
+    def keep_valid(self, timeout: float) -> None:
+        """Left to gRPC, a revoked key would look like an outage."""
+        if not self.credentials.valid:
+            self.credentials.refresh(functools.partial(self.request, timeout=timeout))  # type: ignore[no-untyped-call]
 
 
 def refuse_foreign_json(collections: tuple[str, ...], response: requests.Response, **_: Any) -> None:
@@ -52,13 +55,15 @@ def _discover(url: str, timeout: float) -> Endpoint:
     fix = "Check --api-discovery-url and TPU_API_DISCOVERY_URL, which overrides it."
     shown = url.partition("?")[0]  # the query may hold an API key
     try:
-        response = requests.get(url, timeout=timeout)
+        with trusting(requests.Session()) as session:
+            response = session.get(url, timeout=timeout)
         response.raise_for_status()
         document = response.json()
         endpoint = Endpoint.parse(document["rootUrl"])
     except (ValueError, LookupError, TypeError) as error:
         raise SourceError(f"{shown} is not a discovery document with a usable rootUrl. {fix}") from error
-    except requests.RequestException as error:
+    except OSError as error:
+        fix = network_advice(error) or fix
         raise SourceError(f"The discovery document at {shown} cannot be fetched. {fix}") from error
     if document.get("ownerName") == OWN_DOCUMENT:
         raise SourceError(f"{shown} is tpu-discovery's own document: the service would ask itself. {fix}")

@@ -15,7 +15,7 @@ from . import CaveatLog, SourceError, odd_name
 from .cloud_tpu import SOURCE
 from .endpoint import DiscoveryUrl, Endpoint
 from .google_errors import MALFORMED
-from .tpu_api import TpuApi
+from .tpu_api import Connection, TpuApi
 from .tpu_listing import Lister, zone_and_id
 from .tpu_messages import enum_name, node_of, timestamp
 
@@ -23,14 +23,21 @@ _MOST_NODES = 10_000  # of one request; far above any real one
 
 
 class QueuedResourceSource:
-    def __init__(self, where: Endpoint | DiscoveryUrl, project: str, zone: str | None) -> None:
+    def __init__(
+        self,
+        where: Endpoint | DiscoveryUrl,
+        project: str,
+        zone: str | None,
+        *,
+        shared: Connection | None = None,
+    ) -> None:
         self._lister = Lister(project, zone, "queuedResources")
         name = f"queued-resources:{self._lister.parent}"
         self.scope = Scope(
             name=name, source=SOURCE, project=project, zone=zone, kind=Kind.REQUESTS, endpoint=str(where)
         )
         self._project = project
-        self._api = TpuApi(where)
+        self._api = TpuApi(where, shared)
         self._caveats = CaveatLog(self.scope)
 
     def read(self, timeout: float) -> Reading:
@@ -64,6 +71,9 @@ def request_of(resource: Any, project: str, zone: str, name: str) -> Request:
         initiator=enum_name(resource.state, "state_initiator"),
         error_code=error.code,
         error_message=" ".join(error.message.split())[:500],
+        reserved=bool(resource.reservation_name)
+        or resource.HasField("guaranteed")
+        or any(spec.node.scheduling_config.reserved for spec in resource.tpu.node_spec),
         nodes=list({node.name: node for node in nodes}.values()),
     )
 

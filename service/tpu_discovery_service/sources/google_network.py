@@ -1,0 +1,92 @@
+"""The proxy and the certificate authorities for calls to Google.
+
+gRPC and requests each heed variables of their own. Here one setting serves both.
+"""
+
+import os
+import re
+import ssl
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+import requests
+from requests.adapters import HTTPAdapter
+from requests.utils import DEFAULT_CA_BUNDLE_PATH, get_environ_proxies
+
+from .endpoint import Endpoint
+
+_GRPC_AUTHORITIES = "GRPC_DEFAULT_SSL_ROOTS_FILE_PATH"
+_AUTHORITY_VARIABLES = (
+    "SSL_CERT_FILE",
+    "SSL_CERT_DIR",
+    "REQUESTS_CA_BUNDLE",
+    "CURL_CA_BUNDLE",
+    "CLOUDSDK_CORE_CUSTOM_CA_CERTS_FILE",
+    _GRPC_AUTHORITIES,
+)
+_CERTIFICATE = re.compile(r"-----BEGIN CERTIFICATE-----[A-Za-z0-9+/=\s]+-----END CERTIFICATE-----")
+
+
+def grpc_proxy(endpoint: Endpoint) -> str | None:
+    """The proxy's URL, which may hold a password. Raises InvalidProxyURL if gRPC cannot use it."""
+    proxies = get_environ_proxies(str(endpoint), os.environ.get("no_grpc_proxy"))  # noqa: SIM112
+    # gRPC has always taken the last of these, in lower case, for TLS too.
+    proxy = (
+        proxies.get("grpc") or proxies.get("https") or ("http_proxy" in os.environ and proxies.get("http"))
+    )
+    if not proxy or endpoint.scheme != "https":
+        return None
+    url = proxy if "://" in proxy else f"http://{proxy}"
+    with suppress(ValueError):
+        if (parts := urlsplit(url)).scheme == "http" and parts.hostname:
+            return url if parts.port else f"http://{parts.netloc}:80"
+    raise requests.exceptions.InvalidProxyURL
+
+
+def grpc_authorities() -> bytes:
+    """As PEM. The public authorities are among them, unless gRPC's own variable replaces those."""
+    public = "" if os.environ.get(_GRPC_AUTHORITIES) else _certificates(DEFAULT_CA_BUNDLE_PATH)
+    return (public + _authorities()).encode()
+
+
+def unusable_authority_variables() -> list[str]:
+    return [
+        name for name in _AUTHORITY_VARIABLES if os.environ.get(name) and not _certificates(os.environ[name])
+    ]
+
+
+def trusting(session: requests.Session) -> requests.Session:
+    """Make the session trust the same authorities, beside those that requests gives it."""
+    session.mount("https://", _Adapter(_authorities()))
+    return session
+
+
+class _Adapter(HTTPAdapter):
+    def __init__(self, authorities: str) -> None:
+        super().__init__()
+        self._authorities = authorities
+
+    def cert_verify(self, conn: Any, url: str, verify: Any, cert: Any) -> None:
+        super().cert_verify(conn, url, verify, cert)  # type: ignore[no-untyped-call]
+        conn.conn_kw["ca_cert_data"] = self._authorities or None
+
+
+def _authorities() -> str:
+    """Those that any variable names, or with none set, the system's."""
+    named = dict.fromkeys(filter(None, map(os.environ.get, _AUTHORITY_VARIABLES)))
+    return "".join(map(_certificates, named or [ssl.get_default_verify_paths().openssl_cafile]))
+
+
+def _certificates(paths: str) -> str:
+    """Those of a file, or of folders in OpenSSL's layout. Like OpenSSL, pass over what cannot be read."""
+    found = ""
+    for path in map(Path, filter(None, paths.split(os.pathsep))):
+        with suppress(OSError, ValueError):
+            files = sorted(path.glob(f"{'[0-9a-f]' * 8}.[0-9]")) if path.is_dir() else [path]
+            texts = (file.read_text("latin-1") for file in files if file.is_file())
+            pem = "".join(f"{each}\n" for text in texts for each in _CERTIFICATE.findall(text))
+            ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(cadata=pem)
+            found += pem
+    return found
