@@ -11,6 +11,7 @@ from google.cloud import tpu_v2
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.running import Service
 from tpu_discovery_service.fleet.scope import Kind, Scope
 from tpu_discovery_service.fleet.tpu import Worker
 from tpu_discovery_service.sources import SourceError, inventory_text
@@ -198,6 +199,70 @@ def test_a_bad_entry_refuses_the_file(inventory, node, cause):
     with pytest.raises(SourceError, match=f"fleet, line 2: .*{cause}") as caught:
         inventory.load(f"{json.dumps(printed('first', 2, 3))}\n{json.dumps(node)}")
     assert "hunter2" not in str(caught.value).partition(": ")[2]
+
+
+ASSET = {
+    "assetType": "tpu.googleapis.com/Node",
+    "name": f"//tpu.googleapis.com/{PARENT}/nodes/a",
+    "resource": {"data": printed("a", 2)},
+}
+WRONG_KINDS = {
+    "assets": ([ASSET], "Cloud Asset Inventory"),
+    "assets as YAML": (as_yaml(ASSET), "Cloud Asset Inventory"),
+    "an asset export": (
+        json.dumps({"name": ASSET["name"], "asset_type": "x"}) + "\n",
+        "Cloud Asset Inventory",
+    ),
+    "the asset API's reply": ({"assets": [ASSET]}, "Cloud Asset Inventory"),
+    "flattened": ("---\nname: a\nnetworkEndpoints[0].ipAddress: 192.0.2.2\nstate: READY\n", "flattened"),
+    "flattened with a script": ("metadata.x: a: b\nnetworkEndpoints[0].port: 8470\n", "flattened"),
+    "--flatten": ([printed("a", networkEndpoints=endpoints(2)[0])], "must be a list"),
+    "addresses alone": ([printed("a", networkEndpoints=["192.0.2.2"])], "mapping"),
+    "a table": ("NAME  ZONE  STATUS\na  z  READY\n", "table"),
+    "csv": ("name,ip_address\na,192.0.2.2\n", "CSV"),
+    "values": ("a\t192.0.2.2;192.0.2.3\nb\t192.0.2.4\n", "neither"),
+    "values after a blank": ("\t192.0.2.2\n", "not valid YAML"),
+    "a list's values": ("{'ipAddress': '192.0.2.2'};{'ipAddress': '192.0.2.3'}\n", "not"),
+}
+
+
+@pytest.mark.parametrize("case", WRONG_KINDS)
+def test_a_file_of_the_wrong_kind_names_the_command_to_use(inventory, case):
+    content, cause = WRONG_KINDS[case]
+    with pytest.raises(
+        SourceError, match=f"{cause}.*gcloud compute tpus tpu-vm list --zone ZONE --format=json"
+    ):
+        inventory.load(content)
+
+
+def events(caplog):
+    return [record.fields["event"] for record in caplog.records]
+
+
+def test_gcloud_s_entries_with_no_state_are_warned_of_once(inventory, caplog):
+    inventory.load([{"name": "lab", "networkEndpoints": endpoints(2)}, printed("a", 3)])
+    assert events(caplog) == []
+    for hosts in ([2, 3], [4, 5, 6]):
+        chosen = [{"name": f"{PARENT}/nodes/n{host}", "networkEndpoints": endpoints(host)} for host in hosts]
+        assert {tpu.status for tpu in inventory.load(chosen)} == {"ready"}
+    assert events(caplog) == ["inventory_no_state"]
+
+
+def test_the_warning_for_a_lone_file_is_in_the_service_s_log(tmp_path):
+    (tmp_path / "fleet").write_text(
+        json.dumps({"name": f"{PARENT}/nodes/a", "networkEndpoints": endpoints(2)})
+    )
+    with Service("--inventory", tmp_path / "fleet") as service:
+        service.await_ready()
+    assert (len(service.events("inventory_no_state")), "".join(service.lines).count("no state")) == (1, 1)
+
+
+@pytest.mark.parametrize("dump", [json.dumps, lambda nodes: as_yaml(*nodes)], ids=["json", "yaml"])
+def test_a_node_that_google_named_oddly_costs_only_itself(inventory, caplog, dump):
+    for names in (["a", "hunter2 x"], ["a", "b", "hunter2 x"]):
+        tpus = inventory.load(dump([printed(name, 2, 3) for name in names]))
+        assert [tpu.name for tpu in tpus] == names[:-1]
+    assert (events(caplog), "hunter2" in caplog.text) == (["name_skipped"], False)
 
 
 def test_an_exact_repeat_is_one_tpu_and_another_zone_is_another(inventory):

@@ -72,14 +72,16 @@ def test_a_file_answers_as_the_api_does(emulator, cloud, start, from_file, reque
         slices("job-0", "job-01"),
         slices("job-0", "other-1"),
         slices("job-0", "job-1", "extra"),
+        slices("job-0", "job-1", "job 2"),
         slices("first", "second", multisliceNode=False),
         slices("job-0", "job-1", queuedResource=None),
         slices("job-0") + slices("job-1", zone=OTHER_ZONE, first_host=20),
         slices("job-0") + slices("job-1", project="another", first_host=20),
     ],
 )
-def test_slices_that_may_not_be_all_give_no_rank(from_file, nodes):
+def test_slices_that_may_not_be_all_give_no_rank(from_file, nodes, caplog):
     rig = from_file(nodes)
+    assert "may lack slices" in caplog.text
     assert rig.get("/whoami?ip=192.0.2.10").code == "unavailable"
     assert rig.get("/tpus/job/endpoints").status != 200
     name = nodes[0]["name"].rpartition("/")[2]

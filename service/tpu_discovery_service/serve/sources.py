@@ -21,13 +21,17 @@ def open_upstreams(settings: Settings, stack: ExitStack) -> list[Source]:
 
 def open_files(settings: Settings) -> list[Source]:
     """Beside another source, a broken file is one failing scope. Alone, it raises InvalidRequest."""
-    files = list(_inventories(settings))
+    if not settings.inventories:
+        return []
+    from ..sources.inventory import InventorySource
+
+    files = list(map(InventorySource, settings.inventories))
     if len(files) == 1 and not settings.has_upstream:
         try:
-            files[0].read(settings.timing.deadline)
+            files[0].check(settings.timing.deadline)
         except SourceError as error:
             raise InvalidRequest(str(error)) from None
-    return files
+    return [*files]
 
 
 def _cloud_tpu(
@@ -62,13 +66,6 @@ def _cluster_pools(api: Endpoint | DiscoveryUrl, cluster: str) -> Source:
     from ..sources.gke import NodePoolSource
 
     return NodePoolSource(api, cluster)
-
-
-def _inventories(settings: Settings) -> Iterator[Source]:
-    for path in settings.inventories:
-        from ..sources.inventory import InventorySource
-
-        yield InventorySource(path)
 
 
 def _demo(settings: Settings, stack: ExitStack) -> Iterator[Source]:

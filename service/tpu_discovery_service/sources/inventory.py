@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ..fleet.scope import Kind, Reading, Scope
+from . import Caveat, CaveatLog
 from .inventory_cuts import Version, refuse_if_cut
 from .inventory_file import parse
 from .inventory_node import SOURCE, to_tpus
@@ -47,9 +48,17 @@ class InventorySource:
         self._seen: _Seen | None = None
         self._good: Version | None = None
         self._reading = Reading(())
+        self._caveats: list[Caveat] = []
+        self._log = CaveatLog(self.scope)
 
     def read(self, timeout: float) -> Reading:
         """The same object for as long as the file holds the same TPUs."""
+        reading = self.check(timeout)
+        self._log.update(self._caveats)
+        return reading
+
+    def check(self, timeout: float) -> Reading:
+        """As `read`, but it leaves any warning to the next `read`, by when the log is set up."""
         with blaming(self._path):
             self._seen = self._look(timeout)
             if isinstance(self._seen.outcome, Reading):
@@ -65,22 +74,23 @@ class InventorySource:
         if seen and seen.checksum == checksum:
             return replace(seen, stamp=stamp, since=since, trusted=now - since > _TICK)
         try:
-            version, closed = self._load(data)
+            version, closed, caveats = self._load(data)
         except Flaw as flaw:
             return _Seen(stamp, now, False, checksum, (str(flaw), flaw.line))
         self._wait_for_writer(stamp, now + min(self._rest(version, closed), timeout / 2))
-        self._good = version
+        self._good, self._caveats = version, caveats
         if version.tpus != self._reading.tpus:
             self._reading = Reading(version.tpus)
         return _Seen(stamp, now, False, checksum, self._reading)
 
-    def _load(self, data: bytes) -> tuple[Version, bool]:
+    def _load(self, data: bytes) -> tuple[Version, bool, list[Caveat]]:
         text = to_text(data)
         contents = parse(text)
-        version = Version.of(text, contents.entries, to_tpus(contents.entries))
+        tpus, caveats = to_tpus(contents.entries)
+        version = Version.of(text, contents.entries, tpus)
         if contents.entries and not contents.closed:
             refuse_if_cut(version, contents.entries[-1], self._good)
-        return version, contents.closed
+        return version, contents.closed, caveats
 
     def _rest(self, version: Version, closed: bool) -> float:
         """A writer that pauses between TPUs leaves a valid file, just as removing the rest would."""

@@ -13,11 +13,9 @@ from ..fleet.accelerators import hardware
 from ..fleet.tpu import Tpu
 from .inventory_fields import Fields
 from .inventory_file import Entry
-from .inventory_node import STATES, to_tpu
+from .inventory_node import SERVER_FIELDS, STATES, to_tpu
 from .inventory_values import Flaw, line_at
 
-# Only the server sets these, and gcloud, which sorts keys, prints them before `name` and `state`.
-_SERVER_FIELDS = ("apiVersion", "cidrBlock", "createTime")
 _NO_DATA = re.compile(r"(?:\s|#.*|^---$|^\.\.\.$|-$)*+", re.MULTILINE)
 _DANGLING = re.compile(r"[ -]*[\w.-]+: *|[ -]* +")
 _PORT = re.compile(r"[ -]*port: +([0-9]+)")
@@ -59,7 +57,7 @@ def refuse_if_cut(new: Version, last: Entry, good: Version | None) -> None:
 def _state_sign(fields: Fields, tpu: Tpu, good: Version | None) -> str | None:
     if fields.has("state"):
         return None
-    if fields.has(*_SERVER_FIELDS):
+    if fields.has(*SERVER_FIELDS):
         return "is gcloud's output but has no state"
     if good and fields.text("name") in good.stated:
         return "had a state and now has none"

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from tpu_discovery._addresses import DEFAULT_PORT, is_host, parse_port
 
-from .inventory_values import MAX_TPUS, Flaw
+from .inventory_values import MAX_TPUS, OR_SAVE_AGAIN, Flaw
 
 _MAX_TEXT = 4096
 _UNREADABLE = re.compile("[\ufffd\ud800-\udfff]")
@@ -31,7 +31,8 @@ class Fields:
     @classmethod
     def of(cls, mapping: Any, line: int, path: str = "") -> Self:
         if not isinstance(mapping, dict):
-            raise Flaw(f"in this entry, {path.rstrip('.')} must be a mapping of fields. Correct it.", line)
+            cause = f"in this entry, {path.rstrip('.')} must be a mapping of fields."
+            raise Flaw(f"{cause} Correct it. {OR_SAVE_AGAIN}", line)
         values = {key.replace("_", "").replace("-", "").lower(): value for key, value in mapping.items()}
         if len(values) < len(mapping):
             raise Flaw("this entry has one field under two spellings. Remove one of them.", line)
@@ -44,7 +45,9 @@ class Fields:
         return any(self.get(key) is not None for key in keys)
 
     def wrong(self, key: str, expected: str) -> Flaw:
-        return Flaw(f"in this entry, {self.path}{key} must be {expected}. Correct it.", self.line)
+        return Flaw(
+            f"in this entry, {self.path}{key} must be {expected}. Correct it. {OR_SAVE_AGAIN}", self.line
+        )
 
     def child(self, key: str) -> Self:
         value = self.get(key)

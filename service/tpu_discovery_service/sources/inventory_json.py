@@ -9,6 +9,7 @@ from .inventory_values import (
     MAX_DEPTH,
     MAX_TPUS,
     MAX_VALUES,
+    OR_SAVE_AGAIN,
     SAVE_AGAIN,
     TOO_DEEP,
     TOO_MANY,
@@ -125,7 +126,7 @@ class _Parser:
         line = self._line()
         if not self._skip():
             return Flaw(f"the JSON stops short, so the file is cut off or half-written. {SAVE_AGAIN}", line)
-        return Flaw("this is not valid JSON. Check the commas, quotes and brackets, or save it again.", line)
+        return Flaw(f"this is not valid JSON. Check the commas, quotes and brackets. {OR_SAVE_AGAIN}", line)
 
 
 def _too_deep(value: Any) -> bool:

@@ -8,9 +8,10 @@ from tpu_discovery._names import is_name
 
 from ..fleet.node import Node
 from ..fleet.tpu import Tpu, Worker
+from . import Caveat
 from .inventory_fields import Fields
 from .inventory_file import Entry
-from .inventory_values import MAX_WORKERS, SAVE_AGAIN, Flaw
+from .inventory_values import MAX_WORKERS, OR_SAVE_AGAIN, SAVE_AGAIN, Flaw
 
 SOURCE = "inventory"
 
@@ -42,12 +43,21 @@ _HEALTHS = {
 }
 _TYPES = {0: "TYPE_UNSPECIFIED", 2: "V2", 4: "V3", 7: "V4", 9: "V5LITE_POD", 10: "V5P", 11: "V6E"}
 
+# Only the server sets these, and gcloud, which sorts keys, prints them before `name` and `state`.
+SERVER_FIELDS = ("apiVersion", "cidrBlock", "createTime")
+_NO_STATE = Caveat(
+    "inventory_no_state",
+    "",
+    f"entries that look like gcloud's have no state, so count as READY even if preempted. {SAVE_AGAIN}",
+)
+
 _FULL_NAME = re.compile(r"projects/([^/]+)/locations/([^/]+)/nodes/([^/]+)")
 _DOMAIN_PROJECT = re.compile(r"[a-z0-9.-]{1,253}:[a-z0-9-]{1,63}")
 
 
-def to_tpus(entries: list[Entry]) -> tuple[Tpu, ...]:
+def to_tpus(entries: list[Entry]) -> tuple[tuple[Tpu, ...], list[Caveat]]:
     """In the file's order. An exact repeat counts once."""
+    caveats = []
     found: dict[tuple[str | None, ...], tuple[Tpu, int]] = {}
     workers = 0
     for entry in entries:
@@ -57,11 +67,31 @@ def to_tpus(entries: list[Entry]) -> tuple[Tpu, ...]:
         first, line = found.setdefault((tpu.project, tpu.zone, tpu.name), (tpu, entry.line))
         if first is not tpu and first != tpu:
             raise Flaw(
-                f"{tpu.name} is also on line {line}, with other content. "
+                f"{tpu.name!a:.300} is also on line {line}, with other content. "
                 "Remove one, and refresh the file with > rather than >>.",
                 entry.line,
             )
-    return _with_positions([tpu for tpu, _ in found.values()])
+        if not is_name(tpu.name):
+            words = f"the TPU on line {line} is left out: a name has up to 253 letters, digits and _.~+%-"
+            caveats.append(Caveat("name_skipped", tpu.name, words))
+        if _lacks_its_state(Fields.of(entry.fields, entry.line)):
+            caveats.append(_NO_STATE)
+    # An odd name is dropped only now, so that its group does not pass for a smaller one.
+    tpus = tuple(tpu for tpu in _with_positions([tpu for tpu, _ in found.values()]) if is_name(tpu.name))
+    return tpus, caveats + [
+        _partial(tpu) for tpu in tpus if tpu.slice is None and (tpu.group or tpu.multislice)
+    ]
+
+
+def _lacks_its_state(fields: Fields) -> bool:
+    """As when --format chose the fields. A hand-written entry with a bare name needs none."""
+    return not fields.has("state") and (fields.has(*SERVER_FIELDS) or "/" in str(fields.get("name")))
+
+
+def _partial(tpu: Tpu) -> Caveat:
+    name = tpu.group or tpu.name
+    words = f"the file may lack slices that go with {name!a:.300}, so gives them no rank. {SAVE_AGAIN}"
+    return Caveat("inventory_partial_group", name, words)
 
 
 def _with_positions(tpus: Sequence[Tpu]) -> tuple[Tpu, ...]:
@@ -115,7 +145,9 @@ def to_tpu(entry: Entry) -> Tpu:
 def _refuse_other_kinds(fields: Fields) -> None:
     name = fields.get("name")
     name = name if isinstance(name, str) else ""
-    if "/queuedResources/" in name or fields.has("queuedResources") or isinstance(fields.get("tpu"), dict):
+    if fields.has("assetType", "assets") or name.startswith("//"):
+        kind = "a record of Cloud Asset Inventory"
+    elif "/queuedResources/" in name or fields.has("queuedResources") or isinstance(fields.get("tpu"), dict):
         kind = "a queued resource, which holds no addresses"
     elif fields.has("machineType", "networkInterfaces") or str(fields.get("kind")).startswith("compute#"):
         kind = "a Compute Engine resource"
@@ -124,7 +156,8 @@ def _refuse_other_kinds(fields: Fields) -> None:
     else:
         # Left alone, `status: PREEMPTED` would count as READY for want of a state.
         if fields.has("status") and not fields.has("state"):
-            raise Flaw("this entry has `status`, but a TPU node has `state`. Rename it.", fields.line)
+            cause = "this entry has `status`, but a TPU node has `state`."
+            raise Flaw(f"{cause} Rename it. {OR_SAVE_AGAIN}", fields.line)
         return
     raise Flaw(f"this is not a TPU node but {kind}. {SAVE_AGAIN}", fields.line)
 
@@ -135,7 +168,7 @@ def _identity(fields: Fields) -> tuple[str | None, str | None, str]:
         raise Flaw(f"this entry has no name, so it is cut off or not a TPU node. {SAVE_AGAIN}", fields.line)
     full = _FULL_NAME.fullmatch(given)
     project, zone, name = full.groups() if full else (fields.text("project"), fields.text("zone"), given)
-    if not is_name(name):
+    if not (full or is_name(name)):  # a full name is Google's doing, and costs only its own entry
         raise fields.wrong("name", "NAME or projects/P/locations/Z/nodes/NAME, in letters, digits and _.~+%-")
     if zone and not is_name(zone):
         raise fields.wrong("the zone", "a name such as us-central2-b")

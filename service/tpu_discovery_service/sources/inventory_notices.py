@@ -24,6 +24,7 @@ _FAILURE = re.compile(
 _STATUS = re.compile("PERMISSION_DENIED|UNAUTHENTICATED|NOT_FOUND|INVALID_ARGUMENT|UNAVAILABLE")
 _PARTIAL = re.compile(r"unreachable|did\s+not\s+(?:respond|succeed)|may\s+be\s+incomplete", re.IGNORECASE)
 _TABLE = re.compile(r"\s*+(?=NAME(?:[ \t]+[A-Z_]+\s|: .*\n[A-Z_]+:)|name,\w)")
+_FLATTENED = re.compile(r"^[\w.]{0,40}?network_?[Ee]ndpoints[\[.][\w.\[\]]{1,80}+:", re.MULTILINE)
 _NOTHING_LISTED = re.compile(rf"^(?:{_POWERSHELL})?Listed 0 items\.", re.MULTILINE)
 
 
@@ -38,10 +39,10 @@ def without_notices(text: str) -> str:
         )
     data = _NOTICE.sub(_blank, text)
     if table := _TABLE.match(data):
-        raise Flaw(
-            "this is gcloud's table, which lacks the workers' addresses. Add --format=json to the command.",
-            line_at(data, table.end()),
-        )
+        cause = "this is gcloud's table or CSV, not the nodes' own fields."
+        raise Flaw(f"{cause} {SAVE_AGAIN}", line_at(data, table.end()))
+    if flattened := _FLATTENED.search(data):  # it is valid YAML, of nodes with no workers
+        raise Flaw(f"this is gcloud's flattened output. {SAVE_AGAIN}", line_at(data, flattened.start()))
     return "[]" if (not data or data.isspace()) and _NOTHING_LISTED.search(text) else data
 
 

@@ -16,7 +16,9 @@ MAX_TPUS = 20_000
 MAX_WORKERS = 200_000
 MAX_DEPTH = 32
 
-SAVE_AGAIN = "Save the output of `gcloud compute tpus tpu-vm list --zone ZONE --format=json`."
+_LISTING = "the output of `gcloud compute tpus tpu-vm list --zone ZONE --format=json`"
+SAVE_AGAIN = f"Save {_LISTING}."
+OR_SAVE_AGAIN = f"Or save {_LISTING}."
 STILL_WRITTEN = "the file is still being written. Write another file, then rename it to this one."
 TOO_MANY = f"the file holds over {MAX_VALUES:,} keys and values. Split it, and repeat --inventory."
 TOO_DEEP = f"the data is nested over {MAX_DEPTH} levels deep, which no TPU is. {SAVE_AGAIN}"

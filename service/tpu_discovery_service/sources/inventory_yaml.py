@@ -15,6 +15,7 @@ from .inventory_values import (
     MAX_DEPTH,
     MAX_TPUS,
     MAX_VALUES,
+    OR_SAVE_AGAIN,
     SAVE_AGAIN,
     TOO_DEEP,
     TOO_MANY,
@@ -54,11 +55,11 @@ def _invalid(error: yaml.MarkedYAMLError, text: str) -> Flaw:
         return Flaw(TOO_DEEP, line)
     odd = _ODD_SPACE.search(text)
     if odd and abs(line_at(text, odd.start()) - line) <= 1:
-        cause = "this is not valid YAML: it has a tab or a no-break space. Use plain spaces."
+        cause = f"this is not valid YAML: it has a tab or a no-break space. Use plain spaces. {OR_SAVE_AGAIN}"
         return Flaw(cause, line_at(text, odd.start()))
     return Flaw(
         "this is not valid YAML. Check the indentation, colons and quotes, "
-        "remove any text that is not data, or save the file again if it was cut off.",
+        f"and remove any text that is not data. {OR_SAVE_AGAIN}",
         line,
     )
 
@@ -113,7 +114,8 @@ class _Builder:
         while type(event := self._next()) is not yaml.MappingEndEvent:
             key = self._value(event, depth + 1, verbatim=True)
             if not isinstance(key, str):
-                raise Flaw("a key is not text. Is a template's {{ ... }} still unfilled?", _line(event))
+                cause = "a key is not text. Is a template's {{ ... }} still unfilled?"
+                raise Flaw(f"{cause} {OR_SAVE_AGAIN}", _line(event))
             if key in fields:
                 raise Flaw(
                     "a key appears twice. If a second TPU starts here, put a line of `---` before it.",

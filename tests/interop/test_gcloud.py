@@ -1,0 +1,172 @@
+"""The real gcloud drives the emulator, and writes the inventories that the service then reads.
+
+gcloud and the emulator run in a network namespace that has only loopback, so neither can reach Google.
+"""
+
+import json
+import subprocess
+
+import pytest
+
+from tests.interop.machine import environment, tool
+from tests.running import COMMAND, Service
+from tpu_discovery_service.sources import SourceError
+from tpu_discovery_service.sources.inventory import InventorySource
+
+PROJECT, ZONE = "lab", "us-east5-b"
+PARENT = f"projects/{PROJECT}/locations/{ZONE}"
+EMULATOR = "http://127.0.0.1:8401"
+SLICES = [f"job-{index}" for index in range(11)]  # so that job-10 sorts before job-2
+LIST = ("compute", "tpus", "tpu-vm", "list")
+ISOLATED = ("unshare", "--net", "--map-root-user", "sh", "-c", 'ip link set lo up && exec "$@"', "sh")
+
+
+class Namespace:
+    """Runs programs beside the emulator."""
+
+    def __init__(self, pid, folder):
+        self._enter = ["nsenter", f"--target={pid}", "--user", "--net", "--preserve-credentials"]
+        inherited = {name: value for name, value in environment().items() if "proxy" not in name.lower()}
+        self._env = inherited | {
+            "CLOUDSDK_CONFIG": str(folder),
+            "CLOUDSDK_PYTHON": str(tool("gcloud", "python")),
+            "CLOUDSDK_API_ENDPOINT_OVERRIDES_TPU": f"{EMULATOR}/",
+            "CLOUDSDK_AUTH_DISABLE_CREDENTIALS": "true",
+            "CLOUDSDK_CORE_CHECK_GCE_METADATA": "false",
+            "CLOUDSDK_CORE_DISABLE_USAGE_REPORTING": "true",
+            "CLOUDSDK_COMPONENT_MANAGER_DISABLE_UPDATE_CHECK": "true",
+            "CLOUDSDK_SURVEY_DISABLE_PROMPTS": "true",
+        }
+
+    def run(self, *command, status=0, with_errors=False):
+        errors = subprocess.STDOUT if with_errors else subprocess.PIPE
+        done = subprocess.run(
+            [*self._enter, *command],
+            env=self._env,
+            stdout=subprocess.PIPE,
+            stderr=errors,
+            text=True,
+            check=False,
+        )
+        assert done.returncode == status, f"{done.stdout}{done.stderr}"
+        return done.stdout
+
+    def gcloud(self, *words, zone=ZONE, **options):
+        return self.run(
+            tool("gcloud"), *words, f"--project={PROJECT}", f"--zone={zone}", "--quiet", **options
+        )
+
+    def control(self, path, **body):
+        return json.loads(self.run("curl", "-fsS", f"{EMULATOR}/emulator/{path}", "-d", json.dumps(body)))
+
+    def node(self, name):
+        return json.loads(self.run("curl", "-fsS", f"{EMULATOR}/v2/{PARENT}/nodes/{name}"))
+
+    def endpoints(self, *names):
+        return [f"{each['ipAddress']}:8470" for name in names for each in self.node(name)["networkEndpoints"]]
+
+
+@pytest.fixture(scope="module")
+def cloud(tmp_path_factory):
+    with subprocess.Popen(
+        [*ISOLATED, COMMAND, "emulator", "--empty"], stdout=subprocess.PIPE, text=True
+    ) as emulator:
+        try:
+            assert emulator.stdout.readline() == f"REST {EMULATOR}\n"
+            inside = Namespace(emulator.pid, tmp_path_factory.mktemp("gcloud"))
+            assert [
+                link["ifname"] for link in json.loads(inside.run("ip", "-json", "link", "show", "up"))
+            ] == ["lo"]
+            inside.control(
+                f"{PARENT}/queuedResources/job", nodeCount=11, acceleratorType="v6e-16", state="ACTIVE"
+            )
+            inside.control(f"{PARENT}/queuedResources/line", nodeIds=["single"], spot=True, state="ACTIVE")
+            inside.control(f"{PARENT}/nodes/lost", state="PREEMPTED")
+            inside.control("page-size", size=5)
+            yield inside
+        finally:
+            emulator.terminate()
+
+
+def saved(folder, text):
+    (folder / "fleet").write_text(text)
+    return folder / "fleet"
+
+
+def test_gcloud_creates_describes_and_deletes(cloud, tmp_path):
+    tpu_vm, zone = ("compute", "tpus", "tpu-vm"), "us-west4-a"
+    hardware = ("--accelerator-type=v5litepod-16", "--version=v2-alpha-tpuv5-lite")
+    cloud.gcloud(*tpu_vm, "create", "made", *hardware, "--spot", "--labels=team=speech", zone=zone)
+    described = cloud.gcloud(*tpu_vm, "describe", "made", zone=zone)
+    (tpu,) = InventorySource(saved(tmp_path, described)).read(20).tpus
+    assert (tpu.status, len(tpu.workers), tpu.spot, tpu.labels) == ("ready", 4, True, (("team", "speech"),))
+    cloud.gcloud(*tpu_vm, "delete", "made", zone=zone)
+    assert "NOT_FOUND" in cloud.gcloud(*tpu_vm, "describe", "made", zone=zone, status=1, with_errors=True)
+    emptied = cloud.gcloud(*LIST, "--format=json", zone=zone, with_errors=True)
+    assert InventorySource(saved(tmp_path, emptied)).read(20).tpus == ()
+
+
+def test_gcloud_sees_a_node_for_each_slice_of_a_request(cloud):
+    shown = "--format=value(state.state,tpu.nodeSpec[].nodeId)"
+    assert cloud.gcloud("compute", "tpus", "queued-resources", "describe", "job", shown).split() == [
+        "ACTIVE",
+        ";".join(SLICES),
+    ]
+
+
+@pytest.mark.parametrize(
+    "form", ["json", "yaml", "default", "json(name,state,networkEndpoints,queuedResource,multisliceNode)"]
+)
+def test_a_saved_listing_gives_every_tpu_group_and_rank(cloud, tmp_path, form):
+    endpoints = cloud.endpoints(*SLICES)
+    with Service(
+        "--inventory", saved(tmp_path, cloud.gcloud(*LIST, f"--format={form}", with_errors=True))
+    ) as service:
+        service.await_ready()
+        assert service.get("/tpus/job/endpoints").json["endpoints"] == endpoints
+        last = service.get(f"/whoami?ip={endpoints[-1].partition(':')[0]}").json
+        assert (last["name"], last["slice"], last["rank"]) == ("job", 10, 43)
+        assert service.get("/tpus/line/endpoints").json["endpoints"] == cloud.endpoints("single")
+        assert service.get("/tpus/lost/master").code == "gone"
+        assert "SECRET" not in service.get("/tpus").text
+    assert not [line for line in service.lines if "WARNING" in line]
+
+
+def test_one_described_slice_gives_no_rank_and_all_of_them_do(cloud, tmp_path):
+    cloud.control(
+        f"projects/{PROJECT}/locations/us-east1-d/queuedResources/pair", nodeCount=2, state="ACTIVE"
+    )
+    second, first = (
+        cloud.gcloud("compute", "tpus", "tpu-vm", "describe", name, "--format=json", zone="us-east1-d")
+        for name in ("pair-1", "pair-0")
+    )
+    for text, positions in ((second, [None]), (second + first, [1, 0])):
+        tpus = InventorySource(saved(tmp_path, text)).read(20).tpus
+        assert [(tpu.group, tpu.slice) for tpu in tpus] == [("pair", position) for position in positions]
+
+
+def test_a_listing_with_no_states_is_warned_of(cloud, tmp_path, caplog):
+    InventorySource(saved(tmp_path, cloud.gcloud(*LIST, "--format=yaml(name,networkEndpoints)"))).read(20)
+    assert [record.fields["event"] for record in caplog.records] == ["inventory_no_state"]
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        LIST,
+        (*LIST, "--uri"),
+        (*LIST, "--format=flattened"),
+        (*LIST, "--format=table[box](name,state)"),
+        (*LIST, "--format=csv(name,networkEndpoints[].ipAddress)"),
+        (*LIST, "--format=csv[no-heading](name,networkEndpoints)"),
+        (*LIST, "--format=value(name,networkEndpoints[].ipAddress)"),
+        (*LIST, "--format=value(networkEndpoints)"),
+        (*LIST, "--format=json", "--flatten=networkEndpoints[]"),
+        ("compute", "tpus", "tpu-vm", "describe", "single", "--format=text"),
+        ("compute", "tpus", "queued-resources", "list", "--format=json"),
+    ],
+    ids=lambda words: " ".join(words[2:]),
+)
+def test_other_output_is_refused_with_the_command_to_use(cloud, tmp_path, words):
+    with pytest.raises(SourceError, match="gcloud compute tpus tpu-vm list --zone ZONE --format=json"):
+        InventorySource(saved(tmp_path, cloud.gcloud(*words))).read(20)
