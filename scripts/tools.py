@@ -77,10 +77,12 @@ _CONTROL_PLANE = {
     "etcd": (conda, "etcd"),
     "kube-apiserver": (conda, "kubernetes-server=1.34"),
 }
+_UV = {"uv": (pip, "uv==0.13.15")}
 
 GROUPS = {
     "interop": {
         **_CONTROL_PLANE,
+        **_UV,
         "chromium": (browser, "chromium"),
         "docker-compose": (conda, "docker-compose=5"),
         "gcloud": (conda, "google-cloud-sdk=588"),
@@ -91,6 +93,7 @@ GROUPS = {
         "prometheus": (debian, "prometheus"),
         "jax": (pip, "jax==0.10.2", "jaxlib==0.10.2"),
         "python3.9": (python, "3.9"),
+        "python3.11": (python, "3.11"),
         # The stock resolver needs the last two to resolve a name.
         "tensorflow": (
             pip,
@@ -106,9 +109,7 @@ GROUPS = {
         "nginx": (conda, "nginx"),
         "wrk": (conda, "wrk"),
     },
-    "lock": {
-        "uv": (pip, "uv==0.13.15"),
-    },
+    "lock": _UV,
 }
 
 
