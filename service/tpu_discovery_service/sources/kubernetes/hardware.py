@@ -8,7 +8,7 @@ from typing import Self
 from msgspec import Raw, field, json
 
 from ...fleet.accelerators import Hardware, hardware
-from .wire import TPU, Condition, Container, Message, Metadata, PodSpec, Resource, number
+from .wire import TPU, Condition, Message, Metadata, PodSpec, Resource, number
 
 _ACCELERATOR = "cloud.google.com/gke-tpu-accelerator"
 _SLICE_TOPOLOGY = "cloud.google.com/gke-tpu-slice-topology"
@@ -90,13 +90,14 @@ class Needs:
         if not (containers or _claims_tpus(spec, annotations)):
             return None
         first = containers[0] if containers else next(c for c in spec.containers if c.resources.claims)
-        slices, topology = first.variable("MEGASCALE_NUM_SLICES"), annotations.get(_SLICE_TOPOLOGY)
+        variables = first.variables
+        slices, topology = variables.get("MEGASCALE_NUM_SLICES"), annotations.get(_SLICE_TOPOLOGY)
         return cls(
             selected=Machine.of(spec.node_selector),
             chips=sum(number(each.tpus) or 0 for each in containers) or None,
             containers=len(containers) or 1,
             topology=topology if topology and _chips_in(topology) else None,
-            bounds=_bounds(first),
+            bounds=_bounds(variables),
             slices=None if slices is None else number(slices) or 0,
         )
 
@@ -110,8 +111,8 @@ def _claims_tpus(spec: PodSpec, annotations: Mapping[str, str]) -> bool:
     )
 
 
-def _bounds(container: Container) -> int | None:
-    text = container.variable("TPU_PROCESS_BOUNDS") or container.variable("TPU_HOST_BOUNDS")
+def _bounds(variables: Mapping[str, str]) -> int | None:
+    text = variables.get("TPU_PROCESS_BOUNDS") or variables.get("TPU_HOST_BOUNDS")
     return math.prod(number(side) or 0 for side in text.split(",", 3)) or None if text else None
 
 

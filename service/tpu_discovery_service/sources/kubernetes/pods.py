@@ -199,7 +199,7 @@ def _in_ray_replica(pod: Metadata, spec: PodSpec) -> Seat | None:
 
 def _host_index(spec: PodSpec) -> int | None:
     """On TPU7x the webhook numbers a slice's containers in turn. On others a pod's containers share an id."""
-    ids = [number(each.variable("TPU_WORKER_ID")) for each in spec.tpu_containers]
+    ids = [number(each.variables.get("TPU_WORKER_ID")) for each in spec.tpu_containers]
     if not ids or ids[0] is None:
         return None
     host = ids[0] // len(ids)

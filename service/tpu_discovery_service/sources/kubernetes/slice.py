@@ -42,6 +42,8 @@ class _Index:
     @property
     def holder(self) -> Pod | None:
         """The pod that runs as this worker, or that did so to the end."""
+        if len(self.living) == 1:
+            return self.living[0]
         if self.living:
             # A terminating pod is the worker until it has gone, even once its replacement exists.
             return min(self.living, key=lambda pod: (pod.state is PodState.RUNNING, pod.created or ""))
@@ -73,7 +75,7 @@ class _Index:
             if self.interrupted:
                 return _INTERRUPTED
             return "has finished" if self.finished else "has failed" if self.ended else "is missing"
-        if any(pod.state is PodState.TERMINATING for pod in living):
+        if PodState.TERMINATING in [pod.state for pod in living]:
             return "is terminating"
         if len(living) > 1:
             return f"is duplicated by pods {living[0].name} and {living[1].name}"

@@ -1,6 +1,5 @@
 """The parts of Kubernetes' JSON that every kind shares. The decoder skips whatever is not declared."""
 
-import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Generic, TypeVar
@@ -85,12 +84,13 @@ class Container(Message, frozen=True):
     @property
     def tpus(self) -> str | None:
         """The quantity that it requests, if any."""
-        amounts = (self.resources.limits.get(TPU, 0), self.resources.requests.get(TPU, 0))
-        return next((str(amount) for amount in amounts if amount not in (0, "0")), None)
+        amount = self.resources.limits.get(TPU) or self.resources.requests.get(TPU)
+        return str(amount) if amount and amount != "0" else None
 
-    def variable(self, name: str) -> str | None:
-        """Of several with one name, the last counts. It is empty if its value comes from elsewhere."""
-        return next((each.value for each in reversed(self.env) if each.name == name), None)
+    @property
+    def variables(self) -> dict[str, str]:
+        """Of several with one name, the last counts. One whose value comes from elsewhere is empty."""
+        return {each.name: each.value for each in self.env}
 
 
 class Toleration(Message, frozen=True):
@@ -123,7 +123,7 @@ class Template(Message, frozen=True):
 
 
 def number(text: str | None) -> int | None:
-    return int(text) if text and re.fullmatch(r"[0-9]{1,9}", text) else None
+    return int(text) if text and len(text) < 10 and text.isascii() and text.isdecimal() else None
 
 
 def first_true(conditions: Iterable[Condition], *types: str) -> Condition | None:
