@@ -16,8 +16,6 @@ HALVES = [kube.container("c0", 2), kube.container("c1", 2)]
 
 
 class Namespace(kube.Namespace):
-    network = "192.0.2"
-
     def run(self, owner, *hosts, nodes=()):
         """Wait for the owner's new pods, then bind and start them in order. Returns their paths."""
         pods = f"/api/v1/namespaces/{self.name}/pods"
@@ -36,7 +34,7 @@ class Namespace(kube.Namespace):
             self.api.call(
                 "POST", f"{pods}/{name}/binding", {"metadata": {"name": name}, "target": {"name": node}}
             )
-            self.report(f"{pods}/{name}", "Running", podIP=f"{self.network}.{host}")
+            self.report(f"{pods}/{name}", "Running", podIP=f"192.0.2.{host}")
         return [f"{pods}/{name}" for name in names]
 
     def report(self, pod, phase, **more):
@@ -120,6 +118,9 @@ def test_workers_that_succeed_are_finished_and_the_generation_stays(here, listed
     eventually(lambda: here.counted(job) == "0-3")
     here.described("train", status="gone", state="Complete", pods=["finished"] * 4, **identity(before))
     assert listed("train").finished
+    here.patch(job, {"metadata": {"finalizers": ["example.com/hold"]}})
+    here.api.call("DELETE", here.api.path(job, here.name) + "?propagationPolicy=Background")
+    assert (listed("train").state, listed("train").finished) == ("Complete", True)
 
 
 def test_a_finished_worker_stays_so_after_its_pod_is_deleted(here, listed):
@@ -200,8 +201,8 @@ def test_a_suspended_job_shows_its_pods_terminating(here):
     assert "192.0.2." not in str(found)
 
 
-def two_slices(here, *hosts):
-    spec = {"template": kube.template(selector={}, hostNetwork=True)}
+def two_slices(here, *hosts, **more):
+    spec = {"template": kube.template(selector={}, hostNetwork=True), **more}
     whole = here.apply(kube.job_set("ms", **{"slice-job": (2, kube.job_spec(2, **spec))}))
     jobs = [here.job(f"ms-slice-job-{n}", *hosts[2 * n : 2 * n + 2], owner=whole, **spec) for n in range(2)]
     return whole, jobs

@@ -29,10 +29,9 @@ class Workload:
     labels: Labels = ()
     suspended: bool = False
     ended: str | None = None
-    """Complete, Completed, Failed or Deleting."""
+    """Complete, Completed, Failed or Deleting. Deleting a successful workload leaves it successful."""
     reason: str | None = None
     succeeded: bool = False
-    """It stays so while the workload is being deleted."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -161,7 +160,7 @@ def _job(raw: Raw) -> Job | None:
         return None
     workload = _workload("Job", job.metadata, job.spec.suspend, job.status.conditions)
     completed = job.status.completed_indexes
-    if workload.reason == "SuccessPolicy" or (workload.ended == "Deleting" and not workload.succeeded):
+    if workload.reason == "SuccessPolicy" or workload.ended == "Deleting":
         completed = ""  # its remaining pods are stopped on purpose, so how they exit means nothing
     elif workload.succeeded and shape.size == 1:
         completed = "0"  # a Job of one pod need not be indexed
@@ -223,6 +222,7 @@ def _shape(spec: _JobSpec) -> Shape | None:
 def _workload(kind: str, metadata: Metadata, suspended: bool, conditions: Sequence[Condition]) -> Workload:
     ending = first_true(conditions, *_ENDINGS)
     ended, reason = (_ENDINGS[ending.type], ending.reason or None) if ending else (None, None)
+    succeeded = ended in ("Complete", "Completed")
     return Workload(
         kind=kind,
         name=metadata.name,
@@ -231,9 +231,9 @@ def _workload(kind: str, metadata: Metadata, suspended: bool, conditions: Sequen
         created=metadata.creation_timestamp,
         labels=tuple(sorted(metadata.labels.items())),
         suspended=suspended,
-        ended="Deleting" if metadata.deletion_timestamp else ended,
+        ended="Deleting" if metadata.deletion_timestamp and not succeeded else ended,
         reason=reason,
-        succeeded=ended in ("Complete", "Completed"),
+        succeeded=succeeded,
     )
 
 
