@@ -12,6 +12,8 @@ from . import chart, peers
 from .processes import LOAD_CORE, NO_GOOGLE
 
 NAMES = (
+    "job_start",
+    "job_watch",
     "throughput",
     "churn",
     "waiters",

@@ -24,7 +24,7 @@ def program(name: str) -> Path:
 
 
 def versions() -> list[str]:
-    asked = (("consul", "version"), ("nginx", "-v"), ("wrk", "-v"))
+    asked = (("consul", "version"), ("etcd", "--version"), ("nginx", "-v"), ("wrk", "-v"))
     ran = (
         subprocess.run([program(n), flag], capture_output=True, text=True, check=False) for n, flag in asked
     )

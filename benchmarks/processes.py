@@ -32,16 +32,21 @@ class Running:
         tasks = Path(f"/proc/{self.pid}/task").glob("*/children")
         return [self.pid, *(int(child) for task in tasks for child in task.read_text().split())]
 
+    def cpu_seconds(self) -> float:
+        """Of the threads that are alive."""
+        stats = (stat for pid in self.family() for stat in Path(f"/proc/{pid}/task").glob("*/schedstat"))
+        return sum(int(stat.read_text().split()[0]) for stat in stats) / 1e9
+
+    def threads(self) -> int:
+        return sum(len(list(Path(f"/proc/{pid}/task").iterdir())) for pid in self.family())
+
     def await_rest(self) -> None:
         """Return once the process has spent half a second nearly idle."""
 
-        def ticks() -> int:
-            return sum(map(int, Path(f"/proc/{self.pid}/stat").read_text().rpartition(")")[2].split()[11:13]))
-
         def resting() -> bool:
-            before = ticks()
+            before = self.cpu_seconds()
             time.sleep(0.5)
-            return ticks() - before <= 2
+            return self.cpu_seconds() - before <= 0.025
 
         eventually(resting, timeout=120)
 

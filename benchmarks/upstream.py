@@ -3,7 +3,7 @@
 import time
 
 from . import fleets
-from .crowd import crowd
+from .crowd import crowd, get
 from .processes import service
 from .rounds import Figures
 
@@ -12,16 +12,16 @@ _WINDOW = 12
 
 
 def measure() -> Figures:
-    figures = {}
+    figures, request = {}, get(fleets.endpoints_path(0))
     with fleets.fleet(1, 4) as emulator, service(*fleets.flags(emulator)) as replica:
         for clients in (1, 10_000):
-            with crowd(replica.port, clients, fleets.endpoints_path(0)) as asking:
-                asking.hear(b"192.0.2.2")
+            with crowd(replica.port, clients, request) as asking:
+                asking.hear()
                 before = fleets.await_listing(emulator)
                 deadline, requests = time.monotonic() + _WINDOW, 0
                 while time.monotonic() < deadline:
-                    asking.ask_again()
-                    asking.hear(b"192.0.2.2")
+                    asking.send([request] * clients)
+                    assert all(b"192.0.2.2" in reply for reply in asking.hear())
                     requests += clients
                 figures[f"{clients:,} asking, requests"] = requests
                 figures[f"{clients:,} asking, listings"] = fleets.listings(emulator) - before

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from tests.running import eventually, fetch, metric
 
 from . import fleets, peers
-from .crowd import crowd
+from .crowd import crowd, get
 from .processes import service
 from .rounds import Figures, alternate
 
@@ -30,7 +30,7 @@ def _service() -> tuple[float, float]:
     path = fleets.endpoints_path(0)
     with fleets.fleet(1, 4) as emulator, service(*fleets.flags(emulator)) as replica:
         header = f"If-None-Match: {fetch(replica.url, path).headers['ETag']}\r\n"
-        with crowd(replica.port, WAITERS, f"{path}?wait=300", header) as waiting:
+        with crowd(replica.port, WAITERS, get(f"{path}?wait=300", header)) as waiting:
             eventually(lambda: metric(replica.url, "tpu_discovery_waiters") == WAITERS)
             emulator.cloud.delay(15)
             fleets.await_listing(emulator)
@@ -38,18 +38,19 @@ def _service() -> tuple[float, float]:
             waiting.assert_silent()
             began = time.monotonic()
             emulator.cloud.heal()
-            return waiting.hear(b"192.0.2.100") - began, replica.peak_megabytes()
+            assert all(b"192.0.2.100" in reply for reply in waiting.hear())
+            return waiting.last_heard - began, replica.peak_megabytes()
 
 
 def _consul() -> tuple[float, float]:
     with peers.consul(b"") as consul:
         index = fetch(consul.url, peers.CATALOG).headers["X-Consul-Index"]
-        with crowd(consul.port, WAITERS, f"{peers.CATALOG}?wait=300s&index={index}") as waiting:
+        with crowd(consul.port, WAITERS, get(f"{peers.CATALOG}?wait=300s&index={index}")) as waiting:
             consul.await_rest()
             waiting.assert_silent()
             began = time.monotonic()
             with ThreadPoolExecutor(1) as pool:  # its reply may come after those of the waiters
                 registered = pool.submit(peers.register, consul, 0, "192.0.2.100")
-                seconds = waiting.hear(b"192.0.2.100") - began
+                assert all(b"192.0.2.100" in reply for reply in waiting.hear())
             registered.result()
-            return seconds, consul.peak_megabytes()
+            return waiting.last_heard - began, consul.peak_megabytes()
