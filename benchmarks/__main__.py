@@ -14,12 +14,14 @@ from .processes import LOAD_CORE, NO_GOOGLE
 NAMES = (
     "job_start",
     "job_watch",
+    "job_scale",
     "throughput",
     "churn",
     "waiters",
     "latency",
     "upstream",
     "flood",
+    "scopes",
     "scale",
     "client",
     "launch",
@@ -50,7 +52,7 @@ def main() -> None:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
             results[name] = pool.submit(module.measure).result()
         for label, value in results[name].items():
-            print(f"  {label:<52}{value:>12,.0f}" if value >= 100 else f"  {label:<52}{value:>12.3g}")
+            print(f"  {label:<64}{value:>12,.0f}" if value >= 100 else f"  {label:<64}{value:>12.3g}")
     if args.chart:
         args.chart.write_text(chart.svg(results))
 

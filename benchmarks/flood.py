@@ -1,36 +1,28 @@
-"""Cached hits and probes while 64 connections ask for one unknown name after another."""
+"""Mistyped names for a minute, from 64 connections: one name repeated, or a new one each time."""
 
-import statistics
 import time
-from concurrent.futures import ThreadPoolExecutor
-
-from tests.running import fetch
 
 from . import fleets, wrk
+from .bystander import bystander
 from .processes import service
 from .rounds import Figures
 
-_SECONDS = 20
+_SECONDS = 60
+_UNCACHED = fleets.endpoints_path(0) + "?max_age={}"
+_WATCHED = {"cached hit": fleets.endpoints_path(0), "uncached look-up": _UNCACHED, "/healthz": "/healthz"}
 
 
 def measure() -> Figures:
-    paths = {"cached hit": fleets.endpoints_path(0), "/healthz": "/healthz"}
-    delays: dict[str, list[float]] = {name: [] for name in paths}
-    with (
-        fleets.fleet(100, 4) as emulator,
-        service(*fleets.flags(emulator)) as replica,
-        ThreadPoolExecutor(1) as pool,
-    ):
-        before = fleets.listings(emulator)
-        flood = pool.submit(wrk.flood, replica.url, _SECONDS)
-        while not flood.done():
-            for name, path in paths.items():
-                began = time.perf_counter()
-                assert fetch(replica.url, path).status == 200
-                delays[name].append(1000 * (time.perf_counter() - began))
-            time.sleep(0.02)
-        return {
-            "unknown names, a second": flood.result(),
-            "listings": fleets.listings(emulator) - before,
-            "peak MB": replica.peak_megabytes(),
-        } | {f"{name}, p99 ms": statistics.quantiles(times, n=100)[98] for name, times in delays.items()}
+    figures = {}
+    for load in ("idle", "one name", "new names"):
+        with fleets.fleet(100, 4) as emulator, service(*fleets.flags(emulator)) as replica:
+            before = sum(emulator.cloud.calls().values())
+            if load == "idle":
+                time.sleep(_SECONDS)
+            else:
+                with bystander(replica.url, list(_WATCHED.values())) as longest:
+                    rate = wrk.flood(replica.url, _SECONDS, repeat=load == "one name")
+                figures |= {f"{load}, a second": rate, f"{load}, peak MB": replica.peak_megabytes()}
+                figures |= {f"{load}, {name}, longest, s": longest[path] for name, path in _WATCHED.items()}
+            figures[f"{load}, calls to the API"] = sum(emulator.cloud.calls().values()) - before
+    return figures

@@ -26,7 +26,7 @@ function request() return requests[math.random(#requests)] end
 _UNKNOWN = """
 local count = 0
 function request()
-  count = count + 1
+  count = count + STEP
   return wrk.format("GET", "/tpus/unknown-" .. count .. "/master", {Prefer = "wait=0"})
 end
 """
@@ -46,9 +46,9 @@ def run(url: str, *, paths: Sequence[str] = (), reconnect: bool = False, seconds
     return Result(rate, p99_ms)
 
 
-def flood(url: str, seconds: int) -> float:
-    """Requests a second, each for a new name that no TPU has."""
-    return _run(url, _UNKNOWN, seconds)[0]
+def flood(url: str, seconds: int, *, repeat: bool) -> float:
+    """Requests a second for a name that no TPU has: always the same one, or a new one each time."""
+    return _run(url, _UNKNOWN.replace("STEP", "0" if repeat else "1"), seconds)[0]
 
 
 def _run(url: str, lua: str, seconds: int, *more: str) -> list[float]:

@@ -65,4 +65,4 @@ class Rig:
 
     async def _serve(self):
         self._loop, self._stop = asyncio.get_running_loop(), asyncio.Event()
-        await self.replica.serve(self._listener, self._stop, self._started.set)
+        await self.replica.serve([self._listener], self._stop, self._started.set)

@@ -9,13 +9,13 @@ DEFAULT_PORT = 8470
 _LABEL = r"[A-Za-z0-9_](?:[A-Za-z0-9_-]{0,61}[A-Za-z0-9_])?"
 _HOST_NAME = re.compile(rf"{_LABEL}(?:\.{_LABEL})*\.?")
 _OCTET = r"(?:25[0-5]|2[0-4][0-9]|1[0-9][0-9]|[1-9]?[0-9])"
-_IPV4 = re.compile(rf"{_OCTET}(?:\.{_OCTET}){{3}}")
-_IPV4_ENDPOINT = re.compile(rf"({_IPV4.pattern}):([1-9][0-9]{{0,3}})")
+IPV4 = re.compile(rf"{_OCTET}(?:\.{_OCTET}){{3}}")
+_IPV4_ENDPOINT = re.compile(rf"({IPV4.pattern}):([1-9][0-9]{{0,3}})")
 
 
 def is_host(text: str) -> bool:
     """Whether `text` is an IPv4 address, an IPv6 address without brackets, or a host name."""
-    if _IPV4.fullmatch(text):
+    if IPV4.fullmatch(text):
         return True
     if ":" in text:
         return _is_ipv6(text)

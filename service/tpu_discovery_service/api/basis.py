@@ -12,7 +12,7 @@ from ..fleet.finding import Code, Finding, Refusal
 from ..fleet.scope import Place, Scope
 from ..fleet.snapshot import Snapshot
 from ..front.answer import Note
-from ..front.contract import NOTE, Standing
+from ..front.contract import NOTE, Epoch, Standing
 from .problems import Refused
 
 T = TypeVar("T")
@@ -128,6 +128,11 @@ class _Basis:
 
     def outdated(self) -> bool:
         return self._question.verdict(self._store.snapshot, self._store.clock()).key != self._key
+
+    @property
+    def epoch(self) -> Epoch | None:
+        verdict = self._question.verdict(self._store.snapshot, self._store.clock())
+        return self._store.epoch if verdict.serial is None and verdict.until == math.inf else None
 
     def missing(self) -> bool:
         return bool(self._question.verdict(self._store.snapshot, self._store.clock()).missed_in)

@@ -82,7 +82,7 @@ class Query:
 
     def count(self, name: str) -> int | None:
         value = self.text(name)
-        if value is not None and not re.fullmatch("[0-9]{1,9}", value):
+        if value is not None and not (value.isascii() and value.isdigit() and len(value) <= 9):
             raise _bad(name, value, "a whole number with no sign")
         return None if value is None else int(value)
 

@@ -8,9 +8,11 @@ import ipaddress
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
+import msgspec
 from flask import Blueprint, Response, current_app
 
 from tpu_discovery import _frameworks
+from tpu_discovery._addresses import IPV4
 from tpu_discovery._errors import InvalidRequest
 
 from ..cache.refresher import Refresher
@@ -96,7 +98,7 @@ def _prepare_whoami(snapshot: Snapshot, now: float, place: Place) -> Finding[Non
 def _identity(refresher: Refresher, place: Place, query: Query, caller: str, own: Note) -> Answer:
     addresses = _addresses(query.all("ip") or [caller])
     found = Question(refresher, partial(whoami, addresses=addresses, place=place), place).ask(own)
-    return Answer(200, _JSON, json_body(found._asdict()), own)
+    return Answer(200, _JSON, msgspec.json.encode(found._asdict()) + b"\n", own)
 
 
 def _check_only(query: Query, caller: str, own: Note) -> None:
@@ -157,6 +159,8 @@ def _addresses(texts: list[str]) -> list[str]:
 
 
 def _address(text: str) -> str:
+    if IPV4.fullmatch(text):  # `ipaddress` would take as long as the rest of the answer
+        return text
     try:
         address = ipaddress.ip_address(text)
     except ValueError:

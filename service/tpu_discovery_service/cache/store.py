@@ -1,7 +1,7 @@
 """Where the current snapshot lives."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 from ..fleet.listing import ScopeState
 from ..fleet.scope import Scope
@@ -29,6 +29,9 @@ class Store:
             start, count = sum(map(len, self._states[:number])), len(self._states[number])
             self._states[number] = states
             self.snapshot = self.snapshot.after(start, count, states, self.clock())
+
+    def epoch(self) -> Hashable:
+        return self.snapshot.epoch(self.clock())
 
     def subscribe(self, listener: Callable[[], object]) -> None:
         """Have `listener` called after every refresh, on the thread that made it."""

@@ -43,10 +43,13 @@ class Snapshot:
         """The next snapshot, with `states` in place of `count` states from position `start`."""
         old = self.states[start : start + count]
         every = (*self.states[:start], *states, *self.states[start + count :])
-        if now < self.steady_until and self._gist(old, now) == self._gist(states, now):
-            version, moments = self.version, [self.steady_until, *self._moments(states)]
+        steady = now < self.steady_until and self._gist(old, now) == self._gist(states, now)
+        # A pass over every scope is put off until the bound that the last one gave comes near.
+        if steady and now + self.timing.refresh * 2 < self.steady_until:
+            moments = [self.steady_until, *self._moments(states)]
         else:
-            version, moments = self.version + 1, [math.inf, *self._moments(every)]
+            moments = [math.inf, *self._moments(every)]
+        version = self.version if steady else self.version + 1
         return Snapshot(every, self.timing, self.serial + 1, version, min(m for m in moments if m > now))
 
     def epoch(self, now: float) -> Hashable:

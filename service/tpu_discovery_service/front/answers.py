@@ -32,8 +32,13 @@ class Answers:
         self._rendering: dict[bytes, Rendering] = {}
 
     def kept(self, target: bytes, now: float) -> Answer | None:
-        entry = self._kept.get(target) or self._errors.get(target)
-        return entry[0] if entry and entry[0].holds(now) else None
+        if target in self._kept:
+            answer = self._kept[target][0]
+        elif target in self._errors:
+            answer = self._errors[target][0]
+        else:
+            return None
+        return answer if answer.holds(now) else None
 
     async def get(self, request: Request, target: bytes) -> Answer:
         """An answer that was true at some moment after this call began."""

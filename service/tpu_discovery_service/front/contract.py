@@ -1,10 +1,13 @@
 """How a view tells the front what its answer rests on."""
 
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Protocol
 
 NOTE = "tpu_discovery.note"
 """The key of a request's Note in its WSGI environment."""
+
+Epoch = Callable[[], Hashable]
 
 
 @dataclass(slots=True)
@@ -32,6 +35,10 @@ class Basis(Protocol):
 
     def outdated(self) -> bool:
         """Whether the view's answer would now differ in more than its wording."""
+
+    @property
+    def epoch(self) -> Epoch | None:
+        """If there is one, `outdated` cannot change until its value does."""
 
     def missing(self) -> bool:
         """Whether the view's answer would now be a miss, this one or another."""

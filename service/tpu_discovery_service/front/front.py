@@ -147,7 +147,7 @@ class Front:
             in_time = True
             while in_time and (basis := answer.basis):
                 if _holds_back(request, answer):
-                    in_time = await self._waiters.until(basis.outdated, deadline)
+                    in_time = await self._waiters.until(basis.outdated, deadline, basis.epoch)
                 elif newer_than is not None and self._too_old(answer, newer_than):
                     in_time = await self._waiters.until(self._relisted(answer, newer_than), deadline)
                 else:

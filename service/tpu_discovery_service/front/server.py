@@ -2,7 +2,7 @@
 
 import asyncio
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from . import handshakes
 from .connection import Connection
@@ -14,24 +14,34 @@ _DRAIN_SECONDS = 5
 
 
 async def serve(
-    listener: socket.socket, front: Front, policy: Policy, stop: asyncio.Event, on_tick: Callable[[], None]
+    listeners: Sequence[socket.socket],
+    front: Front,
+    policy: Policy,
+    stop: asyncio.Event,
+    on_tick: Callable[[], None],
 ) -> None:
     """Serve until `stop` is set, then answer the requests that have begun."""
     loop = asyncio.get_running_loop()
     crowd = Crowd(front, policy, loop.time())
-    stop_accepting: Callable[[], object]
-    if policy.certificate:
-        stop_accepting = loop.create_task(handshakes.accept(listener, crowd, policy.certificate)).cancel
-    else:
-        server = await loop.create_server(lambda: Connection(crowd), sock=listener, backlog=socket.SOMAXCONN)
-        stop_accepting = server.close
+    stops = [await _accept(listener, crowd) for listener in listeners]
     ticker = loop.create_task(_tick(crowd, on_tick))
     ticker.add_done_callback(lambda _: stop.set())
     await stop.wait()
-    stop_accepting()
+    for stop_accepting in stops:
+        stop_accepting()
     await _drain(crowd)
     if not ticker.cancel():
         ticker.result()
+
+
+async def _accept(listener: socket.socket, crowd: Crowd) -> Callable[[], object]:
+    """Start accepting, and return how to stop."""
+    loop = asyncio.get_running_loop()
+    if certificate := crowd.policy.certificate:
+        return loop.create_task(handshakes.accept(listener, crowd, certificate)).cancel
+    return (
+        await loop.create_server(lambda: Connection(crowd), sock=listener, backlog=socket.SOMAXCONN)
+    ).close
 
 
 async def _drain(crowd: Crowd) -> None:

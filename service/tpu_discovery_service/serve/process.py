@@ -8,6 +8,7 @@ import signal
 import socket
 import sys
 from contextlib import ExitStack
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import uvloop
@@ -32,19 +33,22 @@ _log = logging.getLogger(__name__)
 
 # Callers queue on the socket this long for the first listings, in place of hearing "still loading".
 _FIRST_LISTING_PATIENCE = 2.0
+# The kernel queues 4,096 new connections for each, and has any more try again a second later. A large job's
+# hosts connect faster than they can be answered, so one listener would shut out other callers meanwhile.
+_LISTENERS = 8
 
 
 def run(settings: Settings) -> None:
     """Serve until a signal ends the process. Raises InvalidRequest if it cannot start."""
     files = open_files(settings)
     certificate = settings.access.load_certificate()  # here, so that a new worker always has a good one
-    listener = _listen(settings)
+    listeners = _listen(settings)
     logs.configure()
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")  # gRPC writes its notes straight to standard error
-    _Application(settings, files, certificate, listener).run()
+    _Application(settings, files, certificate, listeners).run()
 
 
-def _listen(settings: Settings) -> socket.socket:
+def _listen(settings: Settings) -> list[socket.socket]:
     shown = join_endpoint(*settings.bind)
     try:
         family, _, _, _, address = min(socket.getaddrinfo(*settings.bind, type=socket.SOCK_STREAM))
@@ -53,9 +57,10 @@ def _listen(settings: Settings) -> socket.socket:
                 f"--bind {shown} would show the fleet to anyone who can reach it. "
                 "Add --token-file or --allow-network, or else --allow-unauthenticated."
             )
-        return socket.create_server(
-            address, family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=address[0] == "::"
-        )
+        listen = partial(socket.create_server, family=family, dualstack_ipv6=address[0] == "::")
+        with listen(address) as trial:  # fails if the port is in use, as a listener that shares would not
+            address = trial.getsockname()
+        return [listen(address, backlog=socket.SOMAXCONN, reuse_port=True) for _ in range(_LISTENERS)]
     except OSError as error:
         cause = str(error.strerror).partition(" (")[0]
         raise InvalidRequest(f"Cannot listen on {shown}: {cause}. Choose another --bind.") from None
@@ -72,18 +77,18 @@ class _Application(BaseApplication):  # type: ignore[misc]
         settings: Settings,
         files: list[Source],
         certificate: Certificate | None,
-        listener: socket.socket,
+        listeners: list[socket.socket],
     ) -> None:
         self.settings = settings
         self._files = files
         self._certificate = certificate
         self.stack = ExitStack()
-        self._listener = listener
+        self._bind = [f"fd://{each.detach()}" for each in listeners]  # a reload keeps them if this stays
         super().__init__()
 
     def load_config(self) -> None:
         options = {
-            "bind": f"fd://{os.dup(self._listener.fileno())}" if self._listener.fileno() >= 0 else self._bind,
+            "bind": self._bind,
             "workers": 1,
             "worker_class": _Worker,
             "logger_class": _Logger,
@@ -93,8 +98,6 @@ class _Application(BaseApplication):  # type: ignore[misc]
             # The heartbeat file needs a writable folder that no disk can stall.
             "worker_tmp_dir": "/dev/shm" if os.access("/dev/shm", os.W_OK) else None,
         }
-        self._bind: object = options["bind"]  # a reload keeps the socket if this stays the same
-        self._listener.close()
         for name, value in options.items():
             self.cfg.set(name, value)
 
@@ -104,6 +107,7 @@ class _Application(BaseApplication):  # type: ignore[misc]
         from .replica import Replica
 
         sources = [*open_upstreams(self.settings, self.stack), *self._files]
+        tuning.warn_of_scopes(len(sources))
         settings = self.settings
         waiters, connections = tuning.make_room(settings.max_waiters)
         gate, certificate = settings.access.open_gate(OPEN_PATHS), self._certificate
@@ -133,11 +137,11 @@ class _Worker(Worker):  # type: ignore[misc]
             if not self.alive or os.getppid() != self.ppid:
                 stop.set()
 
-        listener = self.sockets[0].sock
+        listeners = [each.sock for each in self.sockets]
         scheme = "https" if self.app.settings.access.tls else "http"
-        url = f"{scheme}://{join_endpoint(*listener.getsockname()[:2])}"
+        url = f"{scheme}://{join_endpoint(*listeners[0].getsockname()[:2])}"
         _log.info("Serving on %s", url, extra={"fields": {"event": "listening", "url": url, "pid": self.pid}})
-        await replica.serve(listener, stop, on_tick)
+        await replica.serve(listeners, stop, on_tick)
 
 
 class _Logger(Logger):  # type: ignore[misc]

@@ -37,7 +37,9 @@ class Replica:
         self._front = Front(self.app, metrics, clock, policy)
         self._policy = policy
 
-    async def serve(self, listener: socket.socket, stop: asyncio.Event, on_tick: Callable[[], None]) -> None:
+    async def serve(
+        self, listeners: Sequence[socket.socket], stop: asyncio.Event, on_tick: Callable[[], None]
+    ) -> None:
         loop = asyncio.get_running_loop()
 
         def refreshed() -> None:
@@ -45,4 +47,4 @@ class Replica:
                 loop.call_soon_threadsafe(self._front.refreshed)
 
         self.refresher.store.subscribe(refreshed)
-        await serve(listener, self._front, self._policy, stop, on_tick)
+        await serve(listeners, self._front, self._policy, stop, on_tick)

@@ -10,6 +10,14 @@ _log = logging.getLogger(__name__)
 
 _SPARE_FILES = 256  # descriptors kept for upstreams, probes and requests that do not wait
 _MOST_OTHERS = 20_000  # connections beside the waiters'
+MOST_SCOPES = 1024  # refreshing more than this at the default interval takes too much of the replica's core
+
+
+def warn_of_scopes(count: int) -> None:
+    if count > MOST_SCOPES:
+        message = "%d scopes are over the limit of %d, so listings may be late. Leave out --zone, to list "
+        message += "each project's zones together, or divide the projects among services."
+        _log.warning(message, count, MOST_SCOPES, extra={"fields": {"event": "too_many_scopes"}})
 
 
 def make_room(wanted: int) -> tuple[int, int]:
