@@ -145,9 +145,9 @@ def test_a_rate_limit_is_waited_out(rig, method, limit):
 
 def test_a_rate_limit_that_lasts_creates_nothing_and_blames_no_tpu(rig):
     rig.cloud.fail(reason="RATE_LIMIT_EXCEEDED", message=TOO_QUICK, method="CreateNode")
-    status, _, errors = rig.run(*CREATE, *BOTH, "--timeout", "2")
-    assert (status, rig.zones()) in ((4, []), (6, []))
-    assert "rate limit" in errors
+    status, _, errors = rig.run(*CREATE, *BOTH, "--timeout", "3")
+    assert (status, rig.zones()) == (6, [])
+    assert "rate limit" in errors.splitlines()[-1]
     assert "delete" not in errors.lower()
     assert errors.endswith("Nothing was created.\n")
 

@@ -79,6 +79,8 @@ class Patience:
                     self._warn(f"{failure.error()} Trying again.")
                 try:
                     next(rounds)
+                    if failure.rate_limited:  # the last words are to name the limit
+                        self.check()
                 except NotReady as late:
                     raise Unavailable(f"{late} {failure.error()}") from failure
 

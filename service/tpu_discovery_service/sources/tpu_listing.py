@@ -13,7 +13,7 @@ from . import SourceError
 from .google_errors import MALFORMED, TIMED_OUT
 
 # Most fleets then take one call. Parsing a page holds the interpreter, and so holds up answers: about
-# 15 ms for 500 nodes of 64 workers.
+# 11 ms for 500 nodes of 64 workers.
 _PAGE_SIZE = 500
 _MOST_PASSES = 4
 _FIELDS = {"nodes": "nodes", "queuedResources": "queued_resources"}
