@@ -307,10 +307,15 @@ def test_jobs_run_on_through_an_upgrade_until_a_preemption(cloud, serve, supervi
     ]
     jobs = doomed + others
 
+    def stopped():
+        return [f"{job.args}: {job.stderr.read()}" for job in jobs if job.poll() is not None]
+
     def assert_running():
-        await_waiters(service, len(jobs))
-        time.sleep(4)  # a supervisor may doubt a loss for 2.5 s
-        assert [job.stderr.read() for job in jobs if job.poll() is not None] == []
+        try:
+            await_waiters(service, len(jobs))
+            time.sleep(4)  # a supervisor may doubt a loss for 2.5 s
+        finally:  # a stopped job is why a waiter would be missing
+            assert stopped() == []
 
     assert_running()
     # In an outage, so that the new replica answers from the released one's copy before it lists.
