@@ -105,3 +105,38 @@ def test_a_group_changes_no_generation(from_file):
     grouped = from_file(slices("job-0", "job-1")).get("/tpus/job-1")
     assert (plain.json["group"], grouped.json["group"]) == (None, "job")
     assert plain.json["generation"] == grouped.json["generation"]
+
+
+def test_groups_of_one_name_in_two_projects_stay_apart(from_file):
+    rig = from_file(slices("job-0", "job-1") + slices("job-0", "job-1", project="another", first_host=20))
+    assert rig.get("/tpus/job/hosts").code == "ambiguous"
+    assert rig.get("/tpus/job/hosts?project=another").text == "192.0.2.20\n192.0.2.21\n"
+
+
+def test_a_group_that_may_lack_slices_is_not_said_to_be_unknown(from_file):
+    reply = from_file(slices("job-0", "job-2")).get("/tpus/job/hosts")
+    assert reply.code == "unavailable"
+    assert "cannot see all of its slices" in reply.json["detail"]
+
+
+def test_a_group_split_over_two_files_does_not_resolve_to_the_first(start, tmp_path):
+    files = {"a": slices("job-0", "job-1"), "b": slices("job-2", "job-3", first_host=20)}
+    for name, nodes in files.items():
+        (tmp_path / name).write_text(json.dumps(nodes))
+    rig = start(*(InventorySource(tmp_path / name) for name in files)).refresh()
+    assert rig.get("/tpus/job/hosts?allow=not_ready").code == "not_ready"
+    assert rig.get("/whoami?ip=192.0.2.10").code == "unavailable"
+
+
+def test_a_files_group_gives_way_to_the_api(emulator, cloud, start, tmp_path):
+    (tmp_path / "fleet.json").write_text(json.dumps(slices("job-0", "job-1")))
+    requests = QueuedResourceSource(Endpoint.parse(emulator.grpc_url), PROJECT, None)
+    rig = start(InventorySource(tmp_path / "fleet.json"), cloud_source(emulator.grpc_url), requests).refresh()
+    assert rig.get("/tpus/job/hosts").code == "not_found"
+    cloud.queue(JOB, node_count=3, state="ACTIVE")
+    assert len(rig.refresh().get("/tpus/job/hosts").text.split()) == 3
+
+
+def test_a_slice_named_alone_is_told_that_it_runs_alone(from_file):
+    variables = from_file(slices("job-0", "job-1")).get("/tpus/job-1/env?framework=jax").json
+    assert (variables["MEGASCALE_NUM_SLICES"], variables["MEGASCALE_SLICE_ID"]) == ("1", "0")

@@ -107,9 +107,8 @@ def _endpoints(selection: Selection, endpoints: list[str], form: str | None) -> 
 
 def _launch_facts(selection: Selection) -> dict[str, str]:
     """What a launcher must know beside the addresses. Each is left out where it does not apply."""
-    first = selection.slices[0]
     facts = {
-        "group": first.group if first.multislice and selection.name == first.name else None,
+        "group": selection.part_of,
         "namespace": next((tpu.namespace for tpu in selection.slices if tpu.namespace), None),
     }
     return {name: value for name, value in facts.items() if value}

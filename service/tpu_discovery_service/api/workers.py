@@ -120,6 +120,8 @@ class _Variables:
         prefix = Prefix(b"")
         for index, tpu in enumerate(selection.slices):
             variables = job.slice_variables(index, _ID_IN_SLICE.decode(), _ID_IN_JOB.decode())
+            if selection.part_of:  # or JAX would take the whole job's from the host's metadata
+                variables |= {_frameworks.SLICE_COUNT: "1", _frameworks.SLICE_ID: "0"}
             body = _frameworks.shell(variables).encode() if shell else json_body(variables)
             start, at, rest = body.partition(b"@")
             prefix = prefix if prefix.data == start else Prefix(start)  # TensorFlow's has every worker

@@ -73,14 +73,13 @@ class Listing:
     @cached_property
     def groups(self) -> Mapping[str, list[list[Tpu]]]:
         """For each name, the groups that have it, each as its slices in order."""
-        slices: dict[tuple[str, str | None, str | None], list[Tpu]] = {}
+        slices: dict[tuple[str | None, ...], list[Tpu]] = {}
         for tpu in self:
             if tpu.group and tpu.slice is not None:
-                # The slices of a JobSet may be in several zones; a queued resource is in one.
-                slices.setdefault((tpu.group, tpu.namespace, tpu.project and tpu.zone), []).append(tpu)
+                slices.setdefault(tpu.group_key, []).append(tpu)
         groups: dict[str, list[list[Tpu]]] = {}
-        for (name, _, _), members in slices.items():
-            groups.setdefault(name, []).append(sorted(members, key=lambda tpu: tpu.slice or 0))
+        for members in slices.values():
+            groups.setdefault(members[0].group or "", []).append(sorted(members, key=lambda t: t.slice or 0))
         return groups
 
 

@@ -110,9 +110,10 @@ def rank_unknown(tpu: Tpu, other: Tpu) -> Refusal:
 
 
 def group_unknown(tpu: Tpu) -> Refusal:
+    job = repr(tpu.group) if tpu.group else "a multislice job"
     detail = (
-        f"{tpu.name!r} is one slice of {tpu.group!r}, and the service cannot see all of that group, so its"
-        " size and ranks are not known. Give the slices' names as a list, or see /scopes."
+        f"{tpu.name!r} is one slice of {job}, and the service cannot see all of its slices, so their"
+        " number and ranks are not known. Give the slices' names as a list, or see /scopes."
     )
     return Refusal(Code.UNAVAILABLE, detail, tpu.name)
 

@@ -24,6 +24,12 @@ class Selection:
         return uids[0] if len(uids) == 1 else None if None in uids else digest(*uids)
 
     @property
+    def part_of(self) -> str | None:
+        """If this is one slice of a multislice job, named alone: that job's name."""
+        first = self.slices[0]
+        return first.group if first.multislice and len(self.slices) == 1 and self.name == first.name else None
+
+    @property
     def worst(self) -> Tpu:
         """The first slice with the worst status. Its status and state are those of the whole."""
         return max(self.slices, key=lambda tpu: _BEST_FIRST.index(tpu.status))

@@ -95,6 +95,11 @@ class Tpu:
     workers: tuple[Worker, ...] = field(default=(), repr=False)
     """In upstream's order: the position is the worker id."""
 
+    @property
+    def group_key(self) -> tuple[str | None, ...]:
+        """Equal for the slices of one group. A JobSet may span zones; a queued resource is in one."""
+        return self.group, self.namespace, self.project, self.project and self.zone
+
     @cached_property
     def by_address(self) -> Mapping[str, tuple[int, ...]]:
         """The ids of the workers that have each address, internal or external."""

@@ -96,10 +96,10 @@ def _partial(tpu: Tpu) -> Caveat:
 
 def _with_positions(tpus: Sequence[Tpu]) -> tuple[Tpu, ...]:
     """Give each slice its position, in the groups that show no sign of a missing slice."""
-    groups: dict[tuple[str, str | None], list[Tpu]] = {}
+    groups: dict[tuple[str | None, ...], list[Tpu]] = {}
     for tpu in tpus:
         if tpu.group and is_name(tpu.group):
-            groups.setdefault((tpu.group, tpu.project and tpu.zone), []).append(tpu)  # as a listing does
+            groups.setdefault(tpu.group_key, []).append(tpu)
     positions = {id(tpu): index for group in groups.values() for index, tpu in enumerate(_in_order(group))}
     return tuple(replace(tpu, slice=positions[id(tpu)]) if id(tpu) in positions else tpu for tpu in tpus)
 
@@ -109,7 +109,7 @@ def _in_order(members: list[Tpu]) -> list[Tpu]:
     first = members[0]
     if len(members) == 1:
         return [] if first.multislice else members
-    by_name = {tpu.name: tpu for tpu in members if (tpu.project, tpu.zone) == (first.project, first.zone)}
+    by_name = {tpu.name: tpu for tpu in members if tpu.zone == first.zone}
     names = [f"{first.name.rpartition('-')[0]}-{index}" for index in range(len(members))]
     return [by_name[name] for name in names] if by_name.keys() == set(names) else []
 
