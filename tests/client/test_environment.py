@@ -153,7 +153,7 @@ def test_options_that_the_environment_does_not_contradict_are_met(setenv, variab
         b"",
         problem(503, "unavailable"),
         problem(503, "upstream_denied"),
-        problem(429, "too_many_requests"),
+        problem(404, "no_such_route"),
         reply(500, b"oops", "text/plain"),
         reply(404, b"<h1>Not Found</h1>", "text/html"),
         reply(403, {"code": "forbidden", "detail": "a gateway's JSON"}),
@@ -170,6 +170,34 @@ def test_an_outage_falls_back_with_one_warning(serve, setenv, caplog, behaviour)
     assert (record.name, record.levelname) == ("tpu_discovery", "WARNING")
     assert KUBE in record.getMessage()
     assert url in record.getMessage()
+
+
+@pytest.mark.parametrize("name", ["demo", None])
+def test_a_busy_replica_may_know_better_than_the_environment(serve, setenv, dead_url, name):
+    setenv({**SLICE, **DEMO})
+    urls = [serve(problem(503, "unavailable")).url, serve(problem(429, "too_many_requests")).url, dead_url]
+    with pytest.raises(Unavailable, match=r"only busy.*--wait") as caught:
+        Client(urls).resolve(name)
+    assert caught.value.code == "too_many_requests"
+
+
+def test_a_busy_service_lets_a_launch_use_only_the_slice_that_it_runs_on(serve, setenv):
+    client = Client(serve(problem(429, "too_many_requests")).url)
+    setenv({**DEMO, HOSTS: "192.0.2.11,192.0.2.12", "TPU_WORKER_ID": "1"})
+    with pytest.raises(Unavailable, match="only busy"):
+        client.env("demo", framework="torch")
+    setenv({HOSTS: "192.0.2.11,127.0.0.1"})
+    assert client.env("demo", framework="torch")["PET_NODE_RANK"] == "1"
+
+
+@pytest.mark.parametrize("name", ["demo", None])
+@pytest.mark.parametrize("variables", [ONE, SLICE])
+def test_the_environment_is_never_fresh(setenv, name, variables):
+    setenv({**variables, **DEMO})
+    with pytest.raises(Unavailable, match="cannot give a fresh answer"):
+        Client().resolve(name, fresh=True)
+    with pytest.raises(Unavailable, match="cannot give a fresh answer"):
+        Client().env(name, framework="jax", rank=0, fresh=True)
 
 
 def test_the_service_outranks_the_environment(serve, setenv, caplog):

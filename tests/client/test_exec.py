@@ -92,6 +92,22 @@ def test_the_job_gets_its_variables_arguments_and_input(start, setenv, way):
 
 
 @both_ways
+def test_with_no_framework_no_variable_is_touched_and_no_rank_is_needed(start, setenv, way):
+    setenv(
+        {
+            "MEGASCALE_SLICE_ID": "3",
+            "TPU_WORKER_ID": "7",
+            "TPU_PROCESS_ADDRESSES": "local",
+            "LC_ALL": "C.UTF-8",
+        }
+    )
+    assert finish(start("exec", PAIR, *way, "--", "env"))[:2] == (
+        0,
+        subprocess.check_output("env", text=True),
+    )
+
+
+@both_ways
 def test_the_job_inherits_no_blocked_or_ignored_signal_of_ours(start, way):
     show = ("grep", "-E", "^Sig(Blk|Ign)", "/proc/self/status")
     output = finish(start("exec", PAIR, *JOB, *way, "--", *show))[1]
@@ -118,6 +134,7 @@ def test_a_variable_over_the_limit_is_named(start, serve):
         ((*JOB, "--"), "after --"),
         (("--framework", "keras", "--", "true"), "tensorflow"),
         (("--framework", "jax", "--", "true"), "--rank"),
+        (("--coordinator-port", "1", "--", "true"), "Give --framework"),
         ((*JOB, "--grace", "1", "--", "true"), "--stop-on-loss"),
         ((*JOB, "--stop-on-loss", "--grace", "nan", "--", "true"), "0 or more"),
     ],

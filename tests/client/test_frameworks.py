@@ -7,7 +7,6 @@ import pytest
 
 from tpu_discovery import InvalidRequest
 from tpu_discovery._frameworks import FRAMEWORKS, shell, variables
-from tpu_discovery._inherited import misleading
 
 ENDPOINTS = ["192.0.2.9:8470", "192.0.2.3:8470", "192.0.2.7:8471", "192.0.2.5:8470", "192.0.2.4:8470"]
 PAIR = ENDPOINTS[:2]
@@ -95,7 +94,7 @@ def test_a_shell_reads_back_any_value(value):
 @pytest.mark.parametrize(
     ("framework", "name", "value", "unset"),
     [
-        ("jax", "MEGASCALE_NUM_SLICES", "4", True),
+        ("jax", "MEGASCALE_PORT", "4", True),
         ("jax", "MEGASCALE_TRANSPORT_TYPE", "grpc", False),
         ("torch", "TPU_DISCOVERY_PROCESS_ID", "0", True),
         ("jax", "TPU_DISCOVERY_PROCESS_ID", "0", False),
@@ -110,5 +109,8 @@ def test_a_shell_reads_back_any_value(value):
         ("jax", "TPU_PROCESS_ADDRESSES", "local", True),
     ],
 )
-def test_which_inherited_variables_are_unset(framework, name, value, unset):
-    assert misleading(variables(framework, PAIR, [2], 1), {name: value}) == [name] * unset
+def test_which_inherited_variables_are_unset(cli, setenv, framework, name, value, unset):
+    setenv({name: value})
+    pair = ",".join(f"grpc://{each}" for each in PAIR)
+    _, output, errors = cli("env", pair, "--framework", framework, "--rank", "1")
+    assert (f"unset {name}\n" in output, "(now unset)" in errors) == (unset, unset)

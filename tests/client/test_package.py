@@ -81,7 +81,8 @@ def test_the_public_surface_is_pinned():
     }
     assert public(tpu_discovery.Change) == {"status", "lost", "resolution", "error"}
     assert public(tpu_discovery.Client().resolve("local")) == {
-        *("name", "master", "endpoints", "slices", "cluster_spec", "origin", "generation", "age", "stale")
+        *("name", "master", "endpoints", "hosts", "slices", "cluster_spec"),
+        *("origin", "generation", "age", "stale"),
     }
 
 

@@ -6,8 +6,8 @@ import pytest
 
 from tests.client.stand_ins import Script, answer, described, problem, reply
 from tpu_discovery import Ambiguous, Client, InvalidRequest, NotFound, Unavailable
+from tpu_discovery._hand_over import amendments, read_process
 from tpu_discovery._machine import Machine, this_machine
-from tpu_discovery._placement import place
 from tpu_discovery._ranks import own_rank
 
 HOSTS = ["192.0.2.9", "192.0.2.3", "192.0.2.7", "192.0.2.5"]
@@ -29,6 +29,8 @@ IDENTITY = {"name": "demo", "zone": "z", "project": "p", "slice": 0, "worker": 1
         (HOSTS, [4], THIRD, None, {WORKER: " "}, 2),
         (HOSTS, [2, 2], THIRD, None, {WORKER: "0"}, 2),
         (HOSTS, [4], THIRD, 2, {WORKER: "0"}, 2),
+        (HOSTS, [4], THIRD, None, {WORKER: "1"}, 2),
+        (HOSTS, [2, 2], THIRD, None, {WORKER: "0", SLICE: "0"}, 2),
         (HOSTS, [4], OUTSIDER, None, {WORKER: "3", SLICE: "1"}, 3),
         (HOSTS, [4], OUTSIDER, 1, {WORKER: "nonsense"}, 1),
         (HOSTS, [1, 3], OUTSIDER, None, {WORKER: "2", SLICE: "1"}, 3),
@@ -49,13 +51,12 @@ def test_the_rank(hosts, sizes, machine, given, environ, rank):
     ("hosts", "sizes", "machine", "given", "environ", "error", "words"),
     [
         (HOSTS, [4], OUTSIDER, None, {}, NotFound, "laptop, 192.0.2.200.*Run this on a worker"),
-        (HOSTS, [4], THIRD, None, {WORKER: "1"}, Ambiguous, "rank 2, but TPU_WORKER_ID=1 makes it rank 1"),
-        (HOSTS, [2, 2], THIRD, None, {WORKER: "0", SLICE: "0"}, Ambiguous, "MEGASCALE_SLICE_ID=0"),
+        ([*LOOPBACK, *HOSTS], [8], OUTSIDER, None, {WORKER: "5"}, Ambiguous, "WORKER_ID=5 makes it rank 5"),
         (HOSTS, [4], THIRD, 1, {WORKER: "1"}, Ambiguous, "rank 2, but the rank given"),
         (HOSTS, [2, 2], OUTSIDER, None, {WORKER: "1"}, Ambiguous, "rank 1 or 3.*MEGASCALE_SLICE_ID"),
         (LOOPBACK, [4], THIRD, None, {}, Ambiguous, "Set TPU_WORKER_ID, or give --rank"),
         (HOSTS, [2, 2], OUTSIDER, None, {WORKER: "2"}, InvalidRequest, "0 to 1 within a slice"),
-        (HOSTS, [4], THIRD, None, {WORKER: "-1"}, InvalidRequest, "whole number"),
+        (HOSTS, [4], OUTSIDER, None, {WORKER: "-1"}, InvalidRequest, "whole number"),
         (HOSTS, [4], THIRD, 4, {}, InvalidRequest, "Give 0 to 3"),
     ],
 )
@@ -150,25 +151,24 @@ def test_a_name_without_workers_is_refused():
         Client().env("local", framework="jax")
 
 
-def test_a_hand_over_needs_no_service(serve, setenv):
+def test_a_hand_over_reads_back(serve, setenv, caplog):
     slices = [{"name": "a", "worker_count": 1}, {"name": "b", "worker_count": 3}]
-    service = serve(answer(endpoints=[f"{host}:8470" for host in LOOPBACK], slices=slices))
-    first = place("a,b", rank=2, client=Client(service.url), coordinator_port=7)
-    assert first[:4] == ("127.0.0.2", 7, 4, 2)
-    setenv(first.variables)
-    assert place(client=Client()) == place(rank=2, client=Client()) == first
-    amended = place(client=Client(), coordinator_port=8, megascale_port=9)
-    assert (amended.coordinator_port, amended.variables["MEGASCALE_PORT"]) == (8, "9")
-    assert place("a,b", client=Client(service.url)).rank == 2  # what was exported reads back as the same rank
+    client = Client(serve(answer(endpoints=[f"{host}:8470" for host in LOOPBACK], slices=slices)).url)
+    handed = client.env("a,b", framework="jax", rank=2, coordinator_port=7)
+    assert read_process(handed) == ("127.0.0.2:7", 4, 2)
+    assert amendments(handed, 2, None, None) == {}
+    amended = amendments(handed, None, 8, 9)
+    assert (amended["JAX_COORDINATOR_ADDRESS"], amended["MEGASCALE_PORT"]) == ("127.0.0.2:8", "9")
     with pytest.raises(Ambiguous, match="as rank 2"):
-        place(rank=1, client=Client())
+        amendments(handed, 1, None, None)
+    setenv(handed)
+    assert (client.env("a,b", framework="jax"), caplog.records) == (handed, [])
 
 
 @pytest.mark.parametrize(
     "damage",
     [{"JAX_COORDINATOR_ADDRESS": ""}, {"JAX_COORDINATOR_ADDRESS": "host"}, {"TPU_DISCOVERY_PROCESS_ID": "4"}],
 )
-def test_a_damaged_hand_over_is_refused(setenv, damage):
-    setenv({**Client().env(LITERAL, framework="jax", rank=0), **damage})
+def test_a_damaged_hand_over_is_refused(damage):
     with pytest.raises(InvalidRequest, match="unset TPU_DISCOVERY_PROCESS_COUNT"):
-        place(client=Client())
+        read_process({**Client().env(LITERAL, framework="jax", rank=0), **damage})

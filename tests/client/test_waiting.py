@@ -5,7 +5,7 @@ from itertools import islice
 
 import pytest
 
-from tests.client.stand_ins import Script, answer, hang, hang_up, problem
+from tests.client.stand_ins import STALE, Script, answer, described, hang, hang_up, problem, reply
 from tpu_discovery import Client, Denied, Gone, InvalidRequest, NotReady, Unavailable
 
 UNCHANGED = b"HTTP/1.1 304 Not Modified\r\n\r\n"
@@ -76,6 +76,39 @@ def test_a_replica_that_falls_silent_leaves_time_for_another(serve):
     assert second.targets == ["/tpus/demo/endpoints"]
 
 
+def test_a_wait_outlasts_a_busy_service_rather_than_fall_back(serve, setenv):
+    setenv(OWN)
+    assert Client(serve(Script(FULL, ready())).url).resolve("demo", wait=60).origin == "service"
+
+
+def test_a_nameless_wait_holds_whoami_or_else_asks_again(serve):
+    identity = reply(200, {"name": "demo", "rank": 0})
+    script = Script(refusal(404, "not_found"), problem(400, "invalid_request"), identity, ready())
+    assert Client(serve(script).url).resolve(wait=60).name == "demo"
+    assert ["&wait=" in head for _, head in script.seen[1:3]] == [True, False]
+
+
+def test_the_wait_command_ends_at_its_timeout_unless_it_is_given_a_wait(serve, cli):
+    assert cli("wait", "demo", "--timeout", "0.2", "--url", serve(CREATING).url)[0] == 4
+    slow = serve(Script(CREATING, FULL, ready()))  # which takes a second
+    assert cli("wait", "demo", "--timeout", "0.5", "--wait", "60", "--url", slow.url)[0] == 0
+    assert cli("wait", "demo", "--timeout", "0")[0] == 2
+
+
+@pytest.mark.parametrize("wait", [None, math.inf])
+def test_a_service_without_fresh_answers_is_passed_over_or_named(serve, wait):
+    old = serve(problem(400, "invalid_request", "This route has no parameter 'fresh'. It takes zone."))
+    with pytest.raises(InvalidRequest, match=r"too old to give fresh answers.*leave out --fresh"):
+        Client(old.url).resolve("demo", fresh=True, wait=wait)
+    assert Client([old.url, serve(ready()).url]).resolve("demo", fresh=True, wait=wait).generation == "g1"
+
+
+def test_a_wait_prefers_any_replica_to_a_stale_one_and_that_to_none(serve, dead_url):
+    stale = serve(answer(STALE, generation="old")).url
+    assert Client([stale, serve(ready()).url]).resolve("demo", wait=60).generation == "g1"
+    assert Client([stale, dead_url]).resolve("demo", wait=60).generation == "old"
+
+
 def test_a_dead_service_falls_back_without_waiting(dead_url, setenv):
     setenv(OWN)
     assert Client(dead_url).resolve("demo", wait=math.inf).origin == "environment"
@@ -109,8 +142,10 @@ def test_a_watch_tells_each_change_once(serve):
         refusal(404, "not_found", 50),
         refusal(404, "not_found", 45, "Other words."),
         ready("g1", 40),
+        described(generation="g1", uid="u1"),
         UNCHANGED,
         ready("g2", 30),
+        *[described(generation="g2", uid="u2")] * 2,
         refusal(404, "not_found", 20),
         ready("g3", 10),
     )
@@ -122,28 +157,27 @@ def test_a_watch_tells_each_change_once(serve):
 
 def test_an_outage_is_told_once_and_is_no_loss(serve, setenv):
     setenv(OWN)
-    script = Script(ready(), *[problem(503, "upstream_denied")] * 3, ready())
+    script = Script(ready(), described(generation="g1"), *[problem(503, "upstream_denied")] * 3, ready())
     changes = Client(serve(script).url).watch("demo")
     assert told(changes, 3) == [("ready", False), ("unavailable", False), ("ready", False)]
 
 
 def test_a_poll_that_is_turned_away_is_no_outage(serve):
-    script = Script(
-        ready(age=9), problem(429, "too_many_requests", headers={"Retry-After": 0}), refusal(410, "gone")
-    )
+    full = problem(429, "too_many_requests", headers={"Retry-After": 0})
+    script = Script(ready(age=9), described(generation="g1"), full, refusal(410, "gone", generation="g1"))
     assert told(Client(serve(script).url).watch("demo"), 2) == [("ready", False), ("gone", True)]
 
 
 @pytest.mark.parametrize("age", [30, 10], ids=["older", "perhaps older"])
 def test_a_watch_does_not_step_back_behind_a_balancer(serve, age):
-    script = Script(ready("g2", 10), refusal(410, "gone", age), refusal(409, "unhealthy"))
+    script = Script(ready("g2", 10), described(), refusal(410, "gone", age), refusal(409, "unhealthy"))
     assert told(Client(serve(script).url).watch("demo"), 2) == [("ready", False), ("unhealthy", False)]
 
 
 def test_a_preemption_is_told_on_the_reply_that_brings_it(serve):
-    script = Script(ready(age=4), refusal(410, "gone"))
+    script = Script(ready(age=4), described(generation="g1"), refusal(410, "gone", generation="g1"))
     assert told(Client(serve(script).url).watch("demo"), 2)[1] == ("gone", True)
-    assert len(script.seen) == 2
+    assert len(script.seen) == 3
 
 
 @pytest.mark.parametrize(

@@ -56,6 +56,25 @@ def test_two_slices_sum_as_one_job(cluster):
     assert_summed(slices[0] + slices[1])
 
 
+def test_two_slices_that_only_their_variables_join_sum_with_the_service_stopped(cluster):
+    cluster.service.stop()
+    arguments, env = psum(cluster)
+    line = (cluster.python, "-m", "tpu_discovery", "exec", "--framework", "jax", *arguments)
+    env |= {"MEGASCALE_COORDINATOR_ADDRESS": f"{ADDRESSES[0]}:8080", "MEGASCALE_NUM_SLICES": "2"}
+    slices = [
+        {"MEGASCALE_SLICE_ID": str(n), "TPU_WORKER_HOSTNAMES": ",".join(ADDRESSES[2 * n :][:2])}
+        for n in (0, 1)
+    ]
+    assert_summed([cluster.start(*line, **env, **own, TPU_WORKER_ID=n) for own in slices for n in "01"])
+
+
+def test_two_containers_on_each_of_two_workers_sum(cluster):
+    cluster.create("train", *ADDRESSES[:2])
+    arguments, env = psum(cluster)
+    repeated = ",".join(host for host in ADDRESSES[:2] for _ in range(2))
+    assert_summed(cluster.exec_on_each(4, "train", *arguments, **env, TPU_WORKER_HOSTNAMES=repeated))
+
+
 def test_a_preemption_stops_a_running_job(cluster):
     cluster.create("train", *ADDRESSES[:2])
     arguments, env = psum(cluster, "--stop-on-loss", "--grace", 0.5, steps=10**9)  # JAX catches SIGTERM

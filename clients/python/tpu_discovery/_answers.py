@@ -11,7 +11,7 @@ from ._addresses import split_endpoint
 from ._errors import Ambiguous, Denied, DiscoveryError, Gone, InvalidRequest, NotFound, NotReady, Unavailable
 from ._names import is_name
 from ._node_pools import NodePoolList
-from ._results import Description, Resolution, TpuList
+from ._results import Description, LaunchFacts, Resolution, TpuList
 from ._targets import Target
 from ._text import printable
 from ._transport.replies import NoAnswer, Reply
@@ -30,6 +30,7 @@ _REFUSALS: dict[tuple[int, str], type[DiscoveryError]] = {
     (410, "gone"): Gone,
 }
 _LONGEST_DETAIL = 2000
+_ETAG = re.compile(r'(?:W/)?"[!#-~]{1,200}"')
 _AGE = re.compile(r"[0-9]{1,12}")
 
 
@@ -53,6 +54,9 @@ def interpret(read: Callable[[Any, Reply], T], reply: Reply, *, is_json: bool = 
         raise NoAnswer(f"answered {reply.status}, {kind}") from None
     if isinstance(error, Unavailable):
         raise NoAnswer(f"answered {reply.status}", error)
+    if isinstance(error, InvalidRequest) and str(error).startswith("This route has no parameter 'fresh'"):
+        fix = "Upgrade it, or leave out --fresh (fresh= in Python)."
+        raise NoAnswer("is too old to give fresh answers", InvalidRequest(fix))
     raise error
 
 
@@ -68,18 +72,25 @@ def resolution(document: Any, reply: Reply) -> Resolution:
         slices=[(_member(each, "name", str), _member(each, "worker_count", int)) for each in slices],
         generation=_member(document, "generation", str),
         age=age(reply),
-        stale=_stale(reply),
+        stale=is_stale(reply),
+        _facts=LaunchFacts(
+            group=_optional(document, "group", str),
+            namespace=_optional(document, "namespace", str),
+            processes=tuple(max(_optional(each, "processes_per_worker", int) or 1, 1) for each in slices),
+            fresh=is_fresh(reply),
+            etag=etag(reply),
+        ),
     )
 
 
 def description(document: Any, reply: Reply) -> Description:
     _items(_tpu(document), "workers", dict)
-    return Description(document, age=age(reply), stale=_stale(reply))
+    return Description(document, age=age(reply), stale=is_stale(reply))
 
 
 def tpu_list(document: Any, reply: Reply) -> TpuList:
     tpus = map(_tpu, _items(document, "tpus", dict))
-    return TpuList(tpus, unchecked=_items(document, "unchecked", dict), age=age(reply), stale=_stale(reply))
+    return TpuList(tpus, unchecked=_items(document, "unchecked", dict), age=age(reply), stale=is_stale(reply))
 
 
 def node_pool_list(name: str | None, document: Any, reply: Reply) -> NodePoolList:
@@ -87,7 +98,7 @@ def node_pool_list(name: str | None, document: Any, reply: Reply) -> NodePoolLis
     if name is not None and [pool["name"] for pool in pools] != [name]:
         raise ValueError("not the pool that was asked for")
     unchecked = _items(document, "unchecked", dict)
-    return NodePoolList(pools, unchecked=unchecked, age=age(reply), stale=_stale(reply))
+    return NodePoolList(pools, unchecked=unchecked, age=age(reply), stale=is_stale(reply))
 
 
 def own_tpu(document: Any, reply: Reply) -> Target:
@@ -130,7 +141,7 @@ def _rendering(reply: Reply) -> Rendering:
     """The shapes are other programs', and any server may say `[]`. Only the header shows whose this is."""
     if _cache_status(reply) is None:
         raise ValueError("not from this service")
-    return Rendering(reply.body.decode(), age(reply), _stale(reply))
+    return Rendering(reply.body.decode(), age(reply), is_stale(reply))
 
 
 def _tpu(document: Any) -> Any:
@@ -152,6 +163,10 @@ def _problem(document: Any, reply: Reply) -> DiscoveryError:
     if media_type != "application/problem+json" or reply.status < 400:
         raise ValueError("not a problem")
     code, detail = _member(document, "code", str), _member(document, "detail", str)
+    # The second is how the first release says it.
+    if code == "no_such_route" or (code == NotFound.code and detail.startswith("There is no route")):
+        fix = "Check the URL (TPU_DISCOVERY_URL): its path must be the service's prefix, or empty."
+        raise NoAnswer("has no such route", Unavailable(fix))
     return _error_class(code, reply)(printable(detail[:_LONGEST_DETAIL]), code=code, problem=document)
 
 
@@ -174,6 +189,10 @@ def _member(document: Any, key: str, kind: type[T]) -> T:
     return value
 
 
+def _optional(document: Any, key: str, kind: type[T]) -> T | None:
+    return None if document.get(key) is None else _member(document, key, kind)
+
+
 def _items(document: Any, key: str, kind: type[T]) -> list[T]:
     items = _member(document, key, list)
     if not all(isinstance(item, kind) for item in items):
@@ -186,7 +205,17 @@ def age(reply: Reply) -> int:
     return int(match[0]) if match else 0
 
 
-def _stale(reply: Reply) -> bool:
+def etag(reply: Reply) -> str | None:
+    tag = reply.headers.get("etag", "")
+    return tag if _ETAG.fullmatch(tag) else None
+
+
+def is_fresh(reply: Reply) -> bool:
+    """Whether the answer is from a listing that began after the request arrived."""
+    return "fresh" in reply.headers.get("preference-applied", "")
+
+
+def is_stale(reply: Reply) -> bool:
     if "ttl=-" not in reply.headers.get("cache-status", ""):
         return False
     return re.search(r";\s*ttl=-0*[1-9]", _cache_status(reply) or "") is not None

@@ -20,6 +20,9 @@ if TYPE_CHECKING:
 
     from typing_extensions import Self, Unpack
 
+    from ._placement import Worker
+    from ._variables import Launch, Settings
+
 
 class Client:
     """Asks a tpu-discovery service about TPUs. One client may be shared by threads and across `fork`.
@@ -77,6 +80,7 @@ class Client:
         max_age: float | None = None,
         generation: str | None = None,
         wait: float | None = None,
+        fresh: bool | None = None,
     ) -> Resolution:
         """Return where a TPU's workers are, or raise a DiscoveryError.
 
@@ -91,12 +95,12 @@ class Client:
         generation  Raise Gone if the TPU is no longer the one that had this generation.
         wait        Seconds to wait for a TPU that is missing or not ready, or for the service; `math.inf`
                     for no limit. The call takes at most `wait + timeout`. Gone is raised at once.
+        fresh       Raise Unavailable unless the service lists the TPU anew. A wait prefers that anyway.
         """
         place = Keywords(zone=zone, project=project, namespace=namespace, source=source)
         terms = Keywords(network=network, port=port, allow=allow, max_age=max_age, generation=generation)
-        return Resolver(self._service, self._fallback, self._listener).resolve(
-            name, check_options({**place, **terms}), check_wait(wait)
-        )
+        options = check_options({**place, **terms, "fresh": fresh})
+        return self._resolver(wait).resolve(name, options)
 
     def master(self, name: str | Sequence[str] | None = None, **options: Unpack[Keywords]) -> str:
         """Return `grpc://` and the first worker's endpoint. Takes what `resolve` takes."""
@@ -139,9 +143,8 @@ class Client:
         """
         from ._placement import identify
 
-        return identify(
-            self, name, rank, Keywords(zone=zone, project=project, namespace=namespace, source=source)
-        )
+        place = check_options(Keywords(zone=zone, project=project, namespace=namespace, source=source))
+        return identify(self._resolver(None), name, rank, place)
 
     def env(
         self,
@@ -156,15 +159,15 @@ class Client:
         """Return the variables that start this machine's part of a job. Takes what `resolve` takes, too.
 
         framework         "jax", "torch" or "tensorflow".
-        rank              This worker, counted across all slices, in place of TPU_WORKER_ID. Either must
-                          agree with the machine's addresses and host name, where those match a worker.
+        rank              This worker, counted across all slices, in place of TPU_WORKER_ID. It must agree
+                          with the machine's addresses and host name, where those match a worker.
         coordinator_port  Where rank 0 listens. The default is 8482 for JAX and 29500 for torchrun.
         megascale_port    For traffic between slices. The default is 8081.
         """
-        from ._placement import find_worker
+        from ._variables import Settings
 
-        check_settings(framework, coordinator_port, megascale_port)  # an outage must not hide a bad one
-        return find_worker(self, name, rank, options).variables(framework, coordinator_port, megascale_port)
+        settings = Settings(framework, coordinator_port, megascale_port)
+        return self._launch(name, rank, settings, options)[1].variables
 
     def describe(
         self,
@@ -205,7 +208,9 @@ class Client:
         place = Keywords(zone=zone, project=project, namespace=namespace, source=source)
         terms = Keywords(network=network, port=port, allow=allow)
         target, options = named(name, check_options({**place, **terms}), "cannot be watched")
-        return Watch(self._service.poll(target, options), target.name, *_known(since)).changes()
+        if not isinstance(since, Resolution):
+            since = check_options(Keywords(generation=since)).generation
+        return Watch(self._service, target, options, since, self._listener.warn).changes()
 
     def list(
         self,
@@ -232,9 +237,21 @@ class Client:
             raise InvalidRequest("cluster must be a name, such as us-central2/training.")
         return self._service.node_pools(None if name is None else check_pool_name(name), cluster)
 
+    def _resolver(self, wait: float | None) -> Resolver:
+        return Resolver(self._service, self._fallback, self._listener, check_wait(wait))
 
-def _known(since: Resolution | str | None) -> tuple[str | None, float]:
-    """The generation that a watch starts from, and the least age of the listing that had it."""
-    if isinstance(since, Resolution):
-        return since.generation, since.age or 0
-    return check_options(Keywords(generation=since)).generation, 0
+    def _launch(
+        self, name: str | Sequence[str] | None, rank: int | None, settings: Settings, keywords: Keywords
+    ) -> tuple[Worker, Launch]:
+        from ._placement import find_worker
+        from ._variables import launch
+
+        check_settings(*settings)  # an outage must not hide a bad one
+        if unknown := keywords.keys() - Keywords.__annotations__.keys():
+            raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+        options = check_options(keywords).preferring_fresh()
+        worker = find_worker(self._resolver(keywords.get("wait")), name, rank, options)
+        prepared = launch(worker, settings)
+        if prepared.warning:
+            self._listener.warn(prepared.warning)
+        return worker, prepared

@@ -11,15 +11,15 @@ from functools import partial
 
 from ._addresses import DEFAULT_PORT, join_endpoint
 from ._frameworks import HOSTNAMES, SLICE_COUNT
-from ._host_lists import GRPC, canonical_host, parse_endpoints, parse_hosts
+from ._host_lists import GRPC, parse_endpoints, parse_hosts, says_localhost
+from ._inherited import PROCESSES, Inherited
 from ._options import Options
-from ._results import Resolution
+from ._results import LaunchFacts, Resolution
 from ._targets import Target, is_literal, parse_target, resolve_literal
 
 ENDPOINTS = "KUBE_GOOGLE_CLOUD_TPU_ENDPOINTS"
 NAME = "TPU_NAME"
 CONFIG = "TPU_CONFIG"
-PROCESSES = "TPU_PROCESS_ADDRESSES"
 
 _Reader = Callable[[], list[str]]
 
@@ -38,6 +38,7 @@ class Environment:
     def __init__(self, variables: Mapping[str, str]) -> None:
         names = (ENDPOINTS, NAME, CONFIG, PROCESSES, HOSTNAMES, SLICE_COUNT)
         self._set = {name: value for name in names if (value := variables.get(name, "").strip())}
+        self._inherited = Inherited(variables)
 
     def own_tpu(self, options: Options) -> tuple[str, Resolution | Target]:
         """What no name means: a variable, and the answer or name in it. TensorFlow's order comes first."""
@@ -58,6 +59,37 @@ class Environment:
     def own_name(self) -> tuple[str, Target] | None:
         """The first variable that names this job's TPU, and that name."""
         return next(((variable, claim) for variable, claim in self._claims() if claim.names), None)
+
+    def hint(self) -> Target | None:
+        """For a launch, which can do without: this job's name, unless that is missing or malformed."""
+        try:
+            return next((claim for _, claim in self._claims() if claim.names), None)
+        except Unusable:
+            return None
+
+    def lists_endpoints(self) -> bool:
+        """Whether a variable gives a whole job's endpoints, as TensorFlow's do."""
+        return ENDPOINTS in self._set or self._set.get(NAME, "").startswith(GRPC)
+
+    def own_slice(self, name: str | None, options: Options) -> tuple[str, Resolution]:
+        """For a launch: the host variable that lists this machine's slice, and its answer.
+
+        The slice may be one of several, and have several processes on a worker.
+        """
+        self._check_options(options)
+        try:
+            variable, hosts, processes = self._inherited.own_slice()
+        except ValueError as error:
+            raise Unusable(str(error)) from None
+        if name and says_localhost(hosts) and not self._inherited.confines_to_one_host():
+            raise Unusable(f"{variable} says localhost, which is no TPU's address")
+        endpoints = [join_endpoint(host, options.port or DEFAULT_PORT) for host in hosts]
+        facts = LaunchFacts(processes=(processes,))
+        return variable, Resolution(origin="environment", name=name, endpoints=endpoints, _facts=facts)
+
+    def is_own_slice(self, name: str) -> bool:
+        """Whether the variables say that this machine's slice has this name, and is a whole job."""
+        return self._is_one_slice() and any(claim.name == name for _, claim in self._claims())
 
     def stand_in(self, target: Target, options: Options, *, hosts_only: bool) -> tuple[str, Resolution]:
         """The variable that can answer for `target` in place of the service, and its answer."""
@@ -89,6 +121,8 @@ class Environment:
     def _check_options(self, options: Options) -> None:
         if options.network == "external":
             raise Unusable("it cannot vouch for external addresses")
+        if options.fresh == "insist":
+            raise Unusable("it cannot give a fresh answer")
         for option in ("generation", "max_age", "namespace", "source"):
             if getattr(options, option) is not None:
                 raise Unusable(f"it cannot vouch for the {option} asked for")
@@ -120,12 +154,15 @@ class Environment:
     def _hosts(self, variable: str, name: str | None, port: int | None) -> list[str]:
         if name and not any(claim.name == name for _, claim in self._claims()):
             raise ValueError(f"neither {NAME} nor {CONFIG} says that this slice is {name!r}")
-        if not re.fullmatch(r"0*[01]", count := self._set.get(SLICE_COUNT, "1")):
-            raise ValueError(f"it covers one slice, and {SLICE_COUNT} is {count[:40]!r}")
+        if not self._is_one_slice():
+            raise ValueError(f"it covers one slice, and {SLICE_COUNT} is {self._set[SLICE_COUNT][:40]!r}")
         hosts = parse_hosts(self._set[variable], with_ports=variable == PROCESSES)
-        if name and _says_localhost(hosts):
+        if name and says_localhost(hosts):
             raise ValueError("it says localhost, which is no TPU's address")
         return [join_endpoint(host, port or DEFAULT_PORT) for host in hosts]
+
+    def _is_one_slice(self) -> bool:
+        return re.fullmatch(r"0*[01]", self._set.get(SLICE_COUNT, "1")) is not None
 
     def _claims(self) -> Iterator[tuple[str, Target]]:
         """Each variable that says which TPU is this job's. A malformed one might have said any."""
@@ -161,14 +198,6 @@ def _first_usable(name: str | None, readers: Mapping[str, _Reader]) -> tuple[str
 
 def _rejected(variable: str, error: ValueError) -> Unusable:
     return Unusable(f"{variable} is unusable ({str(error).rstrip('.')})")
-
-
-def _says_localhost(hosts: list[str]) -> bool:
-    # Several loopback addresses are somebody's deliberate local cluster, and stay usable.
-    names = [canonical_host(host) for host in hosts]
-    return names in (["127.0.0.1"], ["::1"]) or any(
-        re.fullmatch(r"(.*\.)?localhost(\.localdomain)?", name) for name in names
-    )
 
 
 def _parse_config(text: str) -> Target:

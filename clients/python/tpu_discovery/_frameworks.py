@@ -21,12 +21,15 @@ FRAMEWORKS = ("jax", "torch", "tensorflow")
 COORDINATOR = "JAX_COORDINATOR_ADDRESS"
 PROCESS_COUNT = "TPU_DISCOVERY_PROCESS_COUNT"
 PROCESS_ID = "TPU_DISCOVERY_PROCESS_ID"
+MASTER_HOST = "PET_MASTER_ADDR"
+MASTER_PORT = "PET_MASTER_PORT"
 WORKER_ID = "TPU_WORKER_ID"
 HOSTNAMES = "TPU_WORKER_HOSTNAMES"
 SLICE_COUNT = "MEGASCALE_NUM_SLICES"
 SLICE_ID = "MEGASCALE_SLICE_ID"
 MEGASCALE_PORT = "MEGASCALE_PORT"
-MEGASCALE = ("MEGASCALE_COORDINATOR_ADDRESS", MEGASCALE_PORT, SLICE_COUNT, SLICE_ID)
+MEGASCALE_COORDINATOR = "MEGASCALE_COORDINATOR_ADDRESS"
+MEGASCALE = (MEGASCALE_COORDINATOR, MEGASCALE_PORT, SLICE_COUNT, SLICE_ID)
 
 _JAX_PORT = 8482
 _TORCH_PORT = 29500
@@ -52,6 +55,7 @@ class Job:
     ) -> None:
         check_settings(framework, coordinator_port, megascale_port)
         sizes = slice_sizes or [len(endpoints)]
+        self.coordinator = host_of(endpoints[0])
         self._framework = framework
         self._endpoints = endpoints
         self._processes = processes_per_worker or [1] * len(sizes)
@@ -79,7 +83,7 @@ class Job:
 
     def slice_variables(self, index: int, id_in_slice: str, id_in_job: str) -> dict[str, str]:
         """The ids are copied as text, so the service can pass placeholders and fill them in for each host."""
-        first, count = host_of(self._endpoints[0]), self._ids[-1]
+        first, count = self.coordinator, self._ids[-1]
         if self._framework == "tensorflow":
             chosen = _tensorflow(self._cluster, id_in_job)
         else:
@@ -159,7 +163,7 @@ def _jax(host: str, port: int, count: int, process_id: str) -> dict[str, str]:
     return {
         # jax/_src/distributed.py
         COORDINATOR: join_endpoint(host, port),
-        # tpu_discovery/_placement.py, since JAX has no variable for either
+        # tpu_discovery/_hand_over.py, since JAX has no variable for either
         PROCESS_COUNT: str(count),
         PROCESS_ID: process_id,
     }
@@ -172,8 +176,8 @@ def _torch(host: str, port: int, count: int, process_id: str) -> dict[str, str]:
         "PET_NNODES": str(count),
         "PET_NODE_RANK": process_id,
         "PET_RDZV_BACKEND": "static",
-        "PET_MASTER_ADDR": host,
-        "PET_MASTER_PORT": str(port),
+        MASTER_HOST: host,
+        MASTER_PORT: str(port),
     }
 
 

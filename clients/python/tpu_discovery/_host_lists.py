@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 
 from ._addresses import DEFAULT_PORT, is_host, join_endpoint, parse_port, split_endpoint
 
@@ -23,7 +24,7 @@ def parse_hosts(text: str, *, with_ports: bool = False) -> list[str]:
 
     `with_ports` says that entries normally end in a port, which an IPv6 address without brackets hides.
     """
-    hosts = [_host(entry, with_ports) for entry in _entries(text)]
+    hosts = parse_entries(text, with_ports=with_ports)
     seen = set()
     for host in hosts:
         if (key := canonical_host(host)) in seen:
@@ -32,9 +33,29 @@ def parse_hosts(text: str, *, with_ports: bool = False) -> list[str]:
     return hosts
 
 
-def process_hosts(text: str) -> list[str]:
-    """Read the distinct hosts, in order, of a list that has a `host:port` entry for each process."""
-    return list(dict.fromkeys(canonical_host(_host(entry, with_ports=True)) for entry in _entries(text)))
+def parse_entries(text: str, *, with_ports: bool = False) -> list[str]:
+    """Like `parse_hosts`, for a list that may repeat a host for each of its processes."""
+    return [_host(entry, with_ports) for entry in _entries(text)]
+
+
+def by_worker(entries: Sequence[str]) -> tuple[list[str], int]:
+    """Return the distinct hosts of such a list, and how many entries in a row each has: 0 if that varies."""
+    keys = [canonical_host(each) for each in entries]
+    hosts = dict(zip(keys, entries))
+    count = len(keys) // len(hosts)
+    return list(hosts.values()), count if keys == [key for key in hosts for _ in range(count)] else 0
+
+
+def says_localhost(hosts: Sequence[str]) -> bool:
+    # Several loopback addresses are somebody's deliberate local cluster, and stay usable.
+    names = {canonical_host(host) for host in hosts}
+    return names in ({"127.0.0.1"}, {"::1"}) or any(
+        re.fullmatch(r"(.*\.)?localhost(\.localdomain)?", name) for name in names
+    )
+
+
+def is_ip(host: str) -> bool:
+    return ":" in host or host.rpartition(".")[2].isdigit()
 
 
 def canonical_host(host: str) -> str:

@@ -1,39 +1,141 @@
-"""Inherited variables that would contradict or outrank a worker's own, and have to be unset."""
+"""What the variables that a platform or a user has set say about this process's place in a job."""
 
 from __future__ import annotations
 
+import math
+import re
 from collections.abc import Mapping
+from typing import NamedTuple
 
-from ._environment import PROCESSES
-from ._frameworks import HOSTNAMES, MEGASCALE, PROCESS_COUNT, PROCESS_ID, WORKER_ID
-from ._host_lists import canonical_host, process_hosts
+from ._addresses import split_endpoint
+from ._errors import InvalidRequest
+from ._frameworks import HOSTNAMES, MEGASCALE_COORDINATOR, SLICE_COUNT, SLICE_ID
+from ._host_lists import by_worker, parse_entries, says_localhost
 
-_TASK_ID = "CLOUD_TPU_TASK_ID"
+PROCESSES = "TPU_PROCESS_ADDRESSES"
+PROCESS_PORT = "TPU_PROCESS_PORT"
+TASK_ID = "CLOUD_TPU_TASK_ID"
+HOST_BOUNDS = "TPU_HOST_BOUNDS"
+PROCESS_BOUNDS = "TPU_PROCESS_BOUNDS"
 
-
-def misleading(variables: Mapping[str, str], environ: Mapping[str, str]) -> list[str]:
-    """The names in `environ` to unset when `variables` are set."""
-    names = [*MEGASCALE, PROCESS_COUNT, PROCESS_ID]
-    if "PET_MASTER_ADDR" in variables:
-        names += ["PET_RDZV_ENDPOINT", "PET_STANDALONE"]  # torchrun prefers either to the master's address
-    if WORKER_ID in variables and environ.get(_TASK_ID) != variables[WORKER_ID]:
-        names.append(_TASK_ID)  # PyTorch/XLA prefers it to the worker id
-    if HOSTNAMES in variables and not _may_describe(environ.get(PROCESSES, ""), variables[HOSTNAMES]):
-        names.append(PROCESSES)
-    return [name for name in names if name in environ and name not in variables]
+_MOST_SLICES = 4096  # far more than any job has
 
 
-def _may_describe(processes: str, hostnames: str) -> bool:
-    """GKE sets the process list for libtpu, by DNS name. It stays unless it is plainly of another slice."""
-    try:
-        theirs = process_hosts(processes)
-    except ValueError:
-        return False
-    ours = [canonical_host(host) for host in hostnames.split(",")]
-    return len(theirs) == len(ours) and all(
-        one == other or not (_is_address(one) and _is_address(other)) for one, other in zip(theirs, ours)
-    )
+class Multislice(NamedTuple):
+    """A job as MEGASCALE_* describe it. Of the other slices they give only the first host."""
+
+    slice_count: int
+    slice_id: int
+    coordinator: str
 
 
-def _is_address(host: str) -> bool:
-    return ":" in host or host.rpartition(".")[2].isdigit()
+class Inherited:
+    """Empty variables count as unset."""
+
+    def __init__(self, environ: Mapping[str, str]) -> None:
+        self._environ = environ
+
+    def __contains__(self, name: str) -> bool:
+        """Whether the variable is there, even if empty."""
+        return name in self._environ
+
+    def text(self, name: str) -> str:
+        return self._environ.get(name, "").strip()
+
+    def quote(self, name: str) -> str:
+        """The variable and its value, for a message."""
+        return f"{name}={shorten(self.text(name))}"
+
+    def number(self, name: str) -> int | None:
+        """None also if the value is no whole number."""
+        text = self.text(name)
+        return int(text) if re.fullmatch(r"[0-9]{1,9}", text) else None
+
+    def checked_number(self, name: str) -> int | None:
+        if self.text(name) and self.number(name) is None:
+            raise InvalidRequest(f"{name} is {self.text(name)!r:.80}. Set it to a whole number, or unset it.")
+        return self.number(name)
+
+    def endpoint(self, name: str) -> tuple[str, int | None]:
+        """The host is empty if the variable is unset or malformed."""
+        try:
+            return split_endpoint(self.text(name))
+        except ValueError:
+            return "", None
+
+    def hosts(self, name: str) -> tuple[list[str], int]:
+        """A list's distinct hosts, and the entries that each has. No hosts if it is unset or malformed."""
+        try:
+            return self._hosts(name)
+        except ValueError:
+            return [], 0
+
+    def local_processes(self) -> int:
+        """How many processes TPU_PROCESS_ADDRESSES puts on localhost."""
+        hosts, count = self.hosts(PROCESSES)
+        return count if says_localhost(hosts) else 0
+
+    def confines_to_one_host(self) -> bool:
+        """`localhost` alone does not: GKE sets that wherever it cannot work out the hosts."""
+        return 1 in (self._size(HOST_BOUNDS), self._size(PROCESS_BOUNDS)) or self.local_processes() > 1
+
+    def confines_to_one_process(self) -> bool:
+        return self._size(PROCESS_BOUNDS) == 1
+
+    def own_slice(self) -> tuple[str, list[str], int]:
+        """The variable that lists this slice, its hosts, and the processes on each. Raises ValueError."""
+        reasons = []
+        for name in filter(self.text, (PROCESSES, HOSTNAMES)):
+            try:
+                return name, *self._slice_in(name)
+            except ValueError as error:
+                reasons.append(f"{name} is unusable ({error})")
+        if self.confines_to_one_host():
+            return next(filter(self.text, (PROCESS_BOUNDS, HOST_BOUNDS, PROCESSES))), ["localhost"], 1
+        raise ValueError("; ".join(reasons) or f"{PROCESSES} and {HOSTNAMES} are not set")
+
+    def multislice(self) -> Multislice | None:
+        count = self.checked_number(SLICE_COUNT) or 1
+        if count == 1:
+            return None
+        index, coordinator = self.checked_number(SLICE_ID), self.endpoint(MEGASCALE_COORDINATOR)[0]
+        if index is None or not index < count <= _MOST_SLICES or not coordinator:
+            raise InvalidRequest(
+                f"{self.quote(SLICE_COUNT)} makes this one slice of several, and the others are not listed. "
+                f"Set {SLICE_ID} to a number below that and {MEGASCALE_COORDINATOR} to the first host of "
+                "slice 0, or name every slice."
+            )
+        return Multislice(count, index, coordinator)
+
+    def container_by_port(self, worker: int, count: int) -> int | None:
+        """Which of a worker's `count` entries in TPU_PROCESS_ADDRESSES has this container's port."""
+        if self.hosts(PROCESSES)[1] != count:
+            return None
+        entries = self.text(PROCESSES).split(",")[worker * count : (worker + 1) * count]
+        ports = [entry.strip().rpartition(":")[2] for entry in entries]
+        own = self.text(PROCESS_PORT)
+        return ports.index(own) if ports.count(own) == 1 else None
+
+    def _hosts(self, name: str) -> tuple[list[str], int]:
+        return by_worker(parse_entries(self.text(name), with_ports=name == PROCESSES))
+
+    def _slice_in(self, name: str) -> tuple[list[str], int]:
+        hosts, count = self._hosts(name)
+        if not count:
+            raise ValueError("its hosts are not all repeated alike")
+        # A container has a port of its own. A list for each chip comes with a task id, or with neither.
+        if name == PROCESSES and count > 1 and (self.text(TASK_ID) or not self.text(PROCESS_PORT)):
+            raise ValueError("it may have an entry for each chip")
+        if says_localhost(hosts) and not self.confines_to_one_host() and self._size(HOST_BOUNDS) > count:
+            raise ValueError(f"it says localhost, but {self.quote(HOST_BOUNDS)} means several hosts")
+        return hosts, count
+
+    def _size(self, name: str) -> int:
+        """The product of bounds such as `2,2,1`, or 0."""
+        text = self.text(name).replace(" ", "")
+        is_bounds = re.fullmatch(r"[0-9]{1,4}(?:,[0-9]{1,4}){2,3}", text)
+        return math.prod(map(int, text.split(","))) if is_bounds else 0
+
+
+def shorten(value: str) -> str:
+    return value if len(value) <= 60 else f"{value[:57]}..."

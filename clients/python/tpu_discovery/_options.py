@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple, TypedDict
+from typing import TYPE_CHECKING, NamedTuple, TypedDict
 
 from ._errors import InvalidRequest
 from ._names import is_name
+
+if TYPE_CHECKING:
+    from ._transport.failover import Fresh
 
 NETWORKS = ("internal", "external")
 ALLOWANCES = ("unhealthy", "not_ready")
@@ -29,6 +32,7 @@ class Keywords(TypedDict, total=False):
     max_age: float | None
     generation: str | None
     wait: float | None
+    fresh: bool | None
 
 
 class Options(NamedTuple):
@@ -43,9 +47,18 @@ class Options(NamedTuple):
     allow: str | None = None
     max_age: str | None = None
     generation: str | None = None
+    fresh: Fresh | None = None  # last, and left out of the query: the transport asks for it
 
     def query(self) -> list[tuple[str, str]]:
-        return [(name, str(value)) for name, value in zip(self._fields, self) if value is not None]
+        return [(name, str(value)) for name, value in zip(self._fields[:-1], self) if value is not None]
+
+    @property
+    def place(self) -> Options:
+        """Only the options that say where to look."""
+        return Options(self.zone, self.project, self.namespace, self.source)
+
+    def preferring_fresh(self) -> Options:
+        return self._replace(fresh=self.fresh or "prefer")
 
 
 def check_options(given: Keywords) -> Options:
@@ -65,6 +78,7 @@ def check_options(given: Keywords) -> Options:
         allow=_allow(given.get("allow")),
         max_age=_max_age(given.get("max_age")),
         generation=_word("generation", given.get("generation")),
+        fresh=_fresh(given.get("fresh")),
     )
 
 
@@ -134,6 +148,12 @@ def _allow(allow: str | Iterable[str] | None) -> str | None:
     words = list(allow) if isinstance(allow, Iterable) and not isinstance(allow, str) else [allow]
     named = {_choice("allow", part.strip(), ALLOWANCES) for word in words for part in str(word).split(",")}
     return ",".join(word for word in ALLOWANCES if word in named) or None
+
+
+def _fresh(fresh: object) -> Fresh | None:
+    if not (fresh is None or isinstance(fresh, bool)):
+        raise InvalidRequest(f"fresh is {fresh!r:.80}. Give True or False.")
+    return "insist" if fresh else None
 
 
 def _max_age(seconds: object) -> str | None:

@@ -1,146 +1,245 @@
-"""This process's place in a job: found from a TPU's name, or handed over by `exec` or `env`."""
+"""This machine's place in a job, from the listing, its addresses and the variables that it inherited."""
 
 from __future__ import annotations
 
+import contextlib
 import os
-import re
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from . import _frameworks
-from ._addresses import host_of, join_endpoint, split_endpoint
-from ._errors import Ambiguous, InvalidRequest, Unavailable
-from ._frameworks import COORDINATOR, MEGASCALE_PORT, PROCESS_COUNT, PROCESS_ID
-from ._machine import this_machine
-from ._options import ALLOWANCES, Keywords, Options, check_options
-from ._ranks import own_rank, slice_sizes
+from ._addresses import join_endpoint, split_endpoint
+from ._errors import Ambiguous, DiscoveryError
+from ._frameworks import HOSTNAMES, MEGASCALE_COORDINATOR, SLICE_COUNT, SLICE_ID, WORKER_ID
+from ._host_lists import canonical_host, is_ip, says_localhost
+from ._inherited import PROCESSES, Inherited, Multislice
+from ._machine import Machine, this_machine
+from ._options import ALLOWANCES, Options
+from ._ranks import GIVE_RANK, own_rank, slice_sizes
+from ._resolver import Resolver
 from ._results import Resolution
-from ._subjects import located, named
-from ._targets import name_text
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
-
-    from ._client import Client
-    from ._service import Service
+from ._search import Found, Search
+from ._targets import Target, name_text
 
 
 class Worker(NamedTuple):
-    """This machine, as one of a TPU's workers."""
+    """This machine, as one of a job's workers. The job may be more or less than `found.tpu`."""
 
-    tpu: Resolution
-    slice_sizes: list[int]
-    rank: int
+    found: Found
+    endpoints: list[str]  # the job's, as far as they are known
+    sizes: list[int]
+    processes: list[int]  # on each worker, by slice
+    rank: int  # among `endpoints`
+    listed_rank: int | None  # in `found.tpu`
+    machine: Machine
+    inherited: Inherited
+    multislice: Multislice | None = None  # if `endpoints` are one slice of a job that the variables describe
+    confined: bool = False  # to this host, though its slice has more
 
-    def variables(
-        self, framework: str, coordinator_port: int | None, megascale_port: int | None
-    ) -> dict[str, str]:
-        ports = {"coordinator_port": coordinator_port, "megascale_port": megascale_port}
-        return _frameworks.variables(framework, self.tpu.endpoints, self.slice_sizes, self.rank, **ports)
+    @property
+    def position(self) -> tuple[int, int]:
+        """Its slice in the job, and its id in that slice."""
+        index, worker = _frameworks.position(self.sizes, self.rank)
+        return self.multislice.slice_id if self.multislice else index, worker
+
+    @property
+    def slice_count(self) -> int:
+        return self.multislice.slice_count if self.multislice else len(self.sizes)
+
+    @property
+    def job_rank(self) -> int:
+        return self.rank + (self.multislice.slice_id * len(self.endpoints) if self.multislice else 0)
+
+    @property
+    def containers(self) -> int:
+        return self.processes[_frameworks.position(self.sizes, self.rank)[0]]
+
+    @property
+    def slice_endpoints(self) -> list[str]:
+        index, worker = _frameworks.position(self.sizes, self.rank)
+        return self.endpoints[self.rank - worker :][: self.sizes[index]]
+
+    def agrees_with_list(self, name: str) -> bool:
+        """Whether an inherited host list may be this slice's. Its DNS names are not looked up."""
+        theirs, worker = self.inherited.hosts(name)[0], self.position[1]
+        ours = [split_endpoint(each)[0] for each in self.slice_endpoints]
+        if says_localhost(theirs) and len(theirs) == 1:
+            return len(ours) == 1
+        if len(theirs) != len(ours) or any(map(differ, theirs, ours)):
+            return False
+        if matched := self.machine.matches(theirs):
+            return worker in matched
+        return all(map(is_ip, theirs)) or WORKER_ID not in self._wrong_numbers()
+
+    def disagreements(self) -> list[str]:
+        """The inherited variables that put this machine elsewhere, or in another job."""
+        lists = [name for name in (HOSTNAMES, PROCESSES) if self.inherited.text(name)]
+        return [name for name in lists if not self.agrees_with_list(name)] + self._wrong_numbers()
+
+    def _wrong_numbers(self) -> list[str]:
+        (index, worker), count = self.position, self.containers
+        right = {
+            WORKER_ID: range(worker * count, (worker + 1) * count),
+            SLICE_COUNT: [self.slice_count],
+            SLICE_ID: [index],
+        }
+        given = filter(self.inherited.text, right)
+        return [name for name in given if self.inherited.number(name) not in right[name]]
+
+    def describe(self) -> str:
+        if self.confined:
+            return "The variables confine this job to one host."
+        (index, worker), tpu = self.position, self.found.tpu
+        within = f" in slice {index} of {self.slice_count}" if self.slice_count > 1 else ""
+        subject = f"In {tpu.name!r}, this machine" if tpu.name else "This machine"
+        return f"{subject} is worker {worker} of {len(self.slice_endpoints)}{within}."
+
+    def warning(self, changes: Sequence[str]) -> str | None:
+        """One warning for all that a launch does otherwise than its surroundings say."""
+        tpu, parts = self.found.tpu, []
+        if tpu._facts.group and not self.multislice:
+            parts.append(
+                f"{tpu.name!r} is one slice of {tpu._facts.group!r}, and runs alone. "
+                f"For the whole job, name {tpu._facts.group!r}."
+            )
+        if self.found.other_tpu:
+            changes = [*changes, f"the inherited name {self.found.other_tpu!r}, which is another TPU's"]
+        if changes:
+            parts.append(f"{self.describe()} That overrides {'; '.join(changes)}.")
+        return " ".join(parts) or None
 
 
-class Placement(NamedTuple):
-    """What `jax.distributed.initialize` needs. `variables` are all that `env` gives for JAX."""
-
-    coordinator_host: str
-    coordinator_port: int
-    worker_count: int
-    rank: int
-    variables: dict[str, str]
+def differ(host: str, other: str) -> bool:
+    """Whether two hosts are plainly not the same. A name and an address cannot be compared."""
+    if is_ip(host) != is_ip(other):
+        return False
+    host, other = canonical_host(host), canonical_host(other)
+    return host != other and (
+        is_ip(host) or not (host.startswith(f"{other}.") or other.startswith(f"{host}."))
+    )
 
 
 def find_worker(
-    client: Client, name: str | Sequence[str] | None, rank: int | None, options: Keywords
+    resolver: Resolver, name: str | Sequence[str] | None, rank: int | None, options: Options
 ) -> Worker:
     if rank is not None:
         _frameworks.check_rank(rank)  # neither an outage nor a wait may hide a bad one
-    tpu = client.resolve(name, **options)
-    sizes = slice_sizes(tpu, os.environ)
-    hosts = [host_of(endpoint) for endpoint in _internal(client, name, tpu, options).endpoints]
-    return Worker(tpu, sizes, own_rank(hosts, sizes, rank, this_machine(), os.environ))
+    machine = this_machine()
+    found = Search(resolver, options, machine, as_worker=rank is None).find(name)
+    return place(found, machine, os.environ, rank, named=name_text(name) is not None)
 
 
-def identify(
-    client: Client, name: str | Sequence[str] | None, rank: int | None, where: Keywords
-) -> dict[str, Any]:
-    """What `/whoami` would say of this machine, by the rules that `exec` follows."""
-    tpu, sizes, own = find_worker(client, name, rank, {**where, "allow": ALLOWANCES})
-    index, worker = _frameworks.position(sizes, own)
-    known = _description(client._service, name, tpu, check_options(where))
-    whole = {"name": tpu.name, "zone": known.get("zone"), "project": known.get("project")}
-    return {**whole, "slice": index, "worker": worker, "rank": own}
-
-
-def _description(
-    service: Service, name: str | Sequence[str] | None, tpu: Resolution, where: Options
-) -> Mapping[str, Any]:
-    if tpu.origin != "service":
-        return {}
-    try:
-        target, options = named(name, where, "has no description")
-    except Unavailable:  # the name came from /whoami
-        target, _ = located(service, where)
-        return {"zone": target.zone, "project": target.project}
-    return service.describe(target, options)
+def find_tpu(
+    resolver: Resolver, name: str | Sequence[str] | None, rank: int | None, options: Options
+) -> tuple[Found, Worker | None]:
+    """Like `find_worker`, for a command that may also run beside the TPU."""
+    if rank is not None:
+        worker = find_worker(resolver, name, rank, options)
+        return worker.found, worker
+    machine = this_machine()
+    found = Search(resolver, options, machine, as_worker=bool(os.environ.get(WORKER_ID))).find(name)
+    with contextlib.suppress(DiscoveryError):
+        if machine.matches(found.hosts):
+            return found, place(found, machine, os.environ, None, named=name_text(name) is not None)
+    return found, None
 
 
 def place(
-    name: str | Sequence[str] | None = None,
-    *,
-    rank: int | None = None,
-    client: Client,
-    coordinator_port: int | None = None,
-    megascale_port: int | None = None,
-    **options: Unpack[Keywords],
-) -> Placement:
-    """With no name, a hand-over is the answer and nothing is asked, so an outage cannot split a job."""
-    _frameworks.check_settings("jax", coordinator_port, megascale_port)
-    if name_text(name) is None and any(os.environ.get(each) for each in (PROCESS_COUNT, PROCESS_ID)):
-        return _amend(handed_over(os.environ), rank, coordinator_port, megascale_port)
-    return _read(find_worker(client, name, rank, options).variables("jax", coordinator_port, megascale_port))
+    found: Found, machine: Machine, environ: Mapping[str, str], rank: int | None, *, named: bool
+) -> Worker:
+    """What the user gave wins. With no name, the variables may make the job more or less than the TPU."""
+    tpu, inherited = found.tpu, Inherited(environ)
+    sizes = slice_sizes(tpu, inherited)
+    processes = _processes(tpu, sizes, inherited)
+    follows_variables = not named and bool(tpu._facts.processes)  # unless they list every endpoint
+    if follows_variables and not rank and _is_confined(inherited, sizes, processes):
+        local = join_endpoint("localhost", split_endpoint(tpu.endpoints[0])[1] or 0)
+        matched = machine.matches(found.hosts)
+        listed = min(matched) if len(matched) == 1 else None
+        return Worker(found, [local], [1], [1], 0, listed, machine, inherited, confined=True)
+    larger = follows_variables and (inherited.checked_number(SLICE_COUNT) or 1) > len(sizes)
+    if larger:  # then the slice's id does not count within the listing
+        environ = {name: value for name, value in environ.items() if name != SLICE_ID}
+    own = own_rank(found.hosts, sizes, rank, machine, environ, processes)
+    worker = Worker(found, tpu.endpoints, sizes, processes, own, own, machine, inherited)
+    if larger:
+        worker = _in_multislice(worker)
+    if rank is None and (tpu.origin == "environment" or not machine.matches(found.hosts)):
+        _check_variables(worker, named=named)
+    return worker
 
 
-def _internal(
-    client: Client, name: str | Sequence[str] | None, tpu: Resolution, options: Keywords
-) -> Resolution:
-    """An external address is on no interface of its machine, so workers are matched by internal ones."""
-    if options.get("network") != "external" or tpu.origin != "service":
-        return tpu
-    internal: Keywords = {**options, "network": None, "generation": tpu.generation, "wait": None}
-    return client.resolve(name, **internal)
+def _processes(tpu: Resolution, sizes: list[int], inherited: Inherited) -> list[int]:
+    """A list that repeats each host shows several processes where the service cannot see them."""
+    listed = list(tpu._facts.processes) or [1] * len(sizes)
+    with contextlib.suppress(ValueError):
+        _, hosts, count = inherited.own_slice()
+        if set(listed) == {1} and set(sizes) == {len(hosts)}:
+            return [count] * len(sizes)
+    return listed
 
 
-def handed_over(environ: Mapping[str, str]) -> Placement:
-    names = (COORDINATOR, PROCESS_COUNT, PROCESS_ID, _frameworks.WORKER_ID, _frameworks.HOSTNAMES)
-    try:
-        return _read({name: environ[name] for name in (*names, *_frameworks.MEGASCALE) if environ.get(name)})
-    except ValueError as error:
-        raise InvalidRequest(
-            f"The variables from `tpu-discovery exec` are unusable ({error}). "
-            f"Give a TPU's name, or unset {PROCESS_COUNT} and {PROCESS_ID}."
-        ) from None
+def _is_confined(inherited: Inherited, sizes: Sequence[int], processes: Sequence[int]) -> bool:
+    """GKE sets the same variables on a slice that has only one host, and that may be one of several."""
+    if max(sizes) > 1:
+        return inherited.confines_to_one_host()
+    return max(processes) > 1 and inherited.confines_to_one_process()
 
 
-def _read(variables: dict[str, str]) -> Placement:
-    if missing := [name for name in (COORDINATOR, PROCESS_COUNT, PROCESS_ID) if name not in variables]:
-        raise ValueError(f"{missing[0]} is not set")
-    host, port = split_endpoint(variables[COORDINATOR])
-    if port is None:
-        raise ValueError(f"{COORDINATOR} has no port")
-    count, rank = variables[PROCESS_COUNT], variables[PROCESS_ID]
-    if not all(re.fullmatch(r"[0-9]{1,9}", each) for each in (count, rank)) or int(rank) >= int(count):
-        raise ValueError(f"there is no process {rank!r:.40} of {count!r:.40}")
-    return Placement(host, port, int(count), int(rank), variables)
+def _in_multislice(worker: Worker) -> Worker:
+    job, endpoints = worker.inherited.multislice(), worker.slice_endpoints
+    within = worker.position[1]
+    worker = worker._replace(
+        endpoints=endpoints,
+        sizes=[len(endpoints)],
+        processes=[worker.containers],
+        rank=within,
+        multislice=job,
+    )
+    hosts = [split_endpoint(each)[0] for each in endpoints]
+    # Process 0 starts the coordinator, so no process would find one elsewhere.
+    if job and not says_localhost(hosts):
+        misplaced = differ(job.coordinator, hosts[0]) if job.slice_id == 0 else job.coordinator in hosts
+        if misplaced and is_ip(job.coordinator):
+            raise Ambiguous(
+                f"{worker.inherited.quote(MEGASCALE_COORDINATOR)} does not fit "
+                f"{worker.inherited.quote(SLICE_ID)}, on a slice whose first host is {hosts[0]}. "
+                "The coordinator must be the first host of slice 0."
+            )
+    return worker
 
 
-def _amend(handed: Placement, rank: int | None, port: int | None, megascale_port: int | None) -> Placement:
-    if rank is not None and rank != handed.rank:
+def _check_variables(worker: Worker, *, named: bool) -> None:
+    """With no listed address to go by, the rank rests on the variables, so they must be this TPU's."""
+    wrong, inherited = worker.disagreements(), worker.inherited
+    size = len(worker.slice_endpoints)
+    lists = [name for name in (HOSTNAMES, PROCESSES) if inherited.hosts(name)[0]]
+    if any(map(worker.agrees_with_list, lists)):
+        lists = []
+    elif named:  # a name overrides other addresses, but an id among another number of hosts means nothing
+        lists = [name for name in lists if len(inherited.hosts(name)[0]) != size and size > 1]
+    numbers = [name for name in wrong if name == WORKER_ID or (name == SLICE_COUNT and not named)]
+    if lists or numbers:
+        hosts = worker.found.hosts
         raise Ambiguous(
-            f"rank is {rank!r:.80}, but `tpu-discovery exec` started this process as rank {handed.rank}. "
-            "Give the rank to `exec` alone."
+            f"{' and '.join(map(inherited.quote, lists + numbers))} cannot be right for "
+            f"{worker.found.tpu.name or 'this job'!r}, which has {len(worker.sizes)} x {size} workers "
+            f"({hosts[0]}, ...), on this machine ({worker.machine}). Correct or unset that, or {GIVE_RANK}."
         )
-    variables = dict(handed.variables)
-    variables[COORDINATOR] = join_endpoint(handed.coordinator_host, port or handed.coordinator_port)
-    if megascale_port and MEGASCALE_PORT in variables:
-        variables[MEGASCALE_PORT] = str(megascale_port)
-    return _read(variables)
+
+
+def identify(
+    resolver: Resolver, name: str | Sequence[str] | None, rank: int | None, where: Options
+) -> dict[str, Any]:
+    """What `/whoami` would say of this machine, by the rules that `exec` follows."""
+    worker = find_worker(resolver, name, rank, where._replace(allow=",".join(ALLOWANCES)))
+    if warning := worker.warning([*map(worker.inherited.quote, worker.disagreements())]):
+        resolver.listener.warn(warning)
+    tpu, located = worker.found.tpu, worker.found.located
+    known: Mapping[str, Any] = located._asdict() if located else {}
+    if tpu.slices and not located:
+        own_slice, _ = _frameworks.position(slice_sizes(tpu, worker.inherited), worker.listed_rank or 0)
+        known = resolver.service.describe(Target((tpu.slices[own_slice]["name"],)), worker.found.options)
+    index, within = worker.position
+    whole = {"name": tpu.name, "zone": known.get("zone"), "project": known.get("project")}
+    return {**whole, "slice": index, "worker": within, "rank": worker.job_rank}

@@ -6,19 +6,23 @@ import math
 import random
 import re
 import time
-from collections.abc import Callable, Iterator
-from typing import NamedTuple, Union
+from collections.abc import Callable
+from typing import Generic, TypeVar
 
 from . import _answers
-from ._errors import DiscoveryError, Gone, NotFound, NotReady, Unavailable
-from ._results import Resolution
-from ._transport.failover import Hold, Replicas
-from ._transport.replies import Reply
+from ._errors import DiscoveryError, Gone, InvalidRequest, NotFound, NotReady, Unavailable
+from ._transport.failover import LONGEST_PREFERENCE, Fresh, Hold, Replicas, time_for_fresh
+from ._transport.replies import NoAnswer, Reply
 
-Outcome = Union[Resolution, DiscoveryError]
+T = TypeVar("T")
+
+STALE = "The service gives only stale answers: it cannot refresh its listing. Its /scopes says why."
 
 # Under the 30 s after which many balancers give up. Also how long a silent replica can go unnoticed.
 _LONGEST_HOLD = 25.0
+# Turning stale ends no poll. So where another replica may know better, polls are shorter.
+_HOLD_AMONG_REPLICAS = 10.0
+_STALE_HOLD = 4.0
 _FIRST_PAUSE = 0.05
 _LONGEST_PAUSE = 4.0
 _BRIEF_PAUSE = 0.5  # the longest after an answer that was news, since more may follow
@@ -28,81 +32,141 @@ _LONGEST_RETRY_AFTER = 300
 _TRANSIT = 0.5
 
 
-class Sighting(NamedTuple):
+class Sighting(Generic[T]):
     """An outcome, and the bounds on our monotonic clock of when its listing was made."""
 
-    outcome: Outcome
-    etag: str | None = None
-    earliest: float = -math.inf
-    latest: float = math.inf
+    def __init__(self, outcome: T | DiscoveryError, etag: str | None = None) -> None:
+        self.outcome = outcome
+        self.etag = etag
+        self.earliest = -math.inf
+        self.latest = math.inf
+        self.fresh = False
+        self.stale = False
 
 
-class Poll:
+class Poll(Generic[T]):
     """For one thread. The first request, and the first after any trouble, is not held.
 
-    A held request cannot be told from a silent replica, so only a replica that has just answered gets one.
+    A held request cannot be told from a silent replica, so only a service that has just answered gets one.
     """
 
     def __init__(
-        self, replicas: Replicas, path: str, interpret: Callable[[Reply], Resolution], timeout: float
+        self,
+        replicas: Replicas,
+        path: str,
+        interpret: Callable[[Reply], T],
+        timeout: float,
+        fresh: Fresh | None,
     ) -> None:
+        self.fresh = fresh
         self.held = False  # whether the last request asked to be held
         self._replicas = replicas
         self._path = path
         self._interpret = interpret
         self._timeout = timeout
-        self._last: Sighting | None = None
+        self._last: Sighting[T] | None = None
+        self._stale: list[Sighting[T]] = []  # set aside by the current request, in hope of better
+        self._began = time.monotonic()
         self._sent = 0.0
         self._resume = 0.0
         self._pause = _FIRST_PAUSE
         self._doubts = 0
+        self._stale_answers = 0  # in a row
         self._random = random.SystemRandom()  # jobs give every host the same seed
 
-    def next(self, deadline: float = math.inf) -> Sighting:
+    @property
+    def only_stale(self) -> bool:
+        """Whether every replica has had its turn since the last answer that was not stale."""
+        return self._stale_answers >= len(self._replicas)
+
+    def start_from(self, outcome: T, etag: str | None) -> None:
+        """The service has just given this answer, so the first request can be held."""
+        self._last = Sighting(outcome, etag)
+
+    def next(self, deadline: float = math.inf) -> Sighting[T]:
         """Return by `deadline` plus the timeout. Raise only errors that time does not mend."""
         time.sleep(max(0, min(self._resume, deadline) - time.monotonic()))
-        self._sent = time.monotonic()
-        hold = self._hold(deadline - self._sent)
-        self.held = hold is not None
-        if self.held:  # the last answer was trusted
-            self._doubts = 0
-        try:
-            seen = self._replicas.get(self._path, self._read, self._timeout, hold)
-        except Unavailable as failure:
-            seen = Sighting(failure)
-        self._pace(seen, hold)
-        self._last = seen
-        return seen
+        return self._ask(self._hold(deadline - time.monotonic()))
+
+    def next_fresh(self, deadline: float) -> Sighting[T]:
+        """Like `next`, but an answer that would end a wait gets longer to come from a new listing."""
+        seen = self.next(deadline)
+        left = min(deadline - time.monotonic(), _LONGEST_HOLD)
+        if left <= 0 or not self._needs_longer(seen):
+            return seen
+        insists = self.fresh == "insist"
+        again = self._ask(Hold(None, left if insists else min(left, LONGEST_PREFERENCE)))
+        return seen if isinstance(again.outcome, Unavailable) and not insists else again
 
     def distrust(self, *, briefly: bool) -> None:
         """The last answer may be out of date. Ask another replica, after a pause."""
+        if not (self._last and self._last.stale):  # or that is arranged already
+            self._replicas.pass_over()
         self._last = None
-        self._replicas.pass_over()
         self._doubts += 1
         self._back_off(_BRIEF_PAUSE if briefly and self._doubts <= _BRIEF_DOUBTS else _LONGEST_PAUSE)
+
+    def _needs_longer(self, seen: Sighting[T]) -> bool:
+        if not self.fresh or seen.fresh or isinstance(seen.outcome, (NotFound, NotReady)):
+            return False
+        if self.fresh == "prefer" and (seen.stale or isinstance(seen.outcome, Unavailable)):
+            return False
+        if self.held:  # a balancer may have passed the poll to a replica that lags
+            return seen.latest < self._began
+        # A service that settled early either cannot list, or does not know the preference.
+        return time.monotonic() - self._sent >= 0.9 * time_for_fresh(self.fresh, self._timeout)
 
     def _hold(self, left: float) -> Hold | None:
         if self._last is None or self._last.etag is None or left < 0.001:
             return None
+        longest = _LONGEST_HOLD if len(self._replicas) == 1 else _HOLD_AMONG_REPLICAS
         # Half of what is left, so that a replica which falls silent leaves time for another.
-        return Hold(self._last.etag, min(_LONGEST_HOLD, left / 2 if left > 1 else left))
+        seconds = min(_STALE_HOLD if self._last.stale else longest, left / 2 if left > 1 else left)
+        return Hold(self._last.etag, seconds)
 
-    def _read(self, reply: Reply) -> Sighting:
-        if reply.status == 304 and self.held and self._last:
-            return self._sighting(self._last.outcome, self._last.etag, reply)
+    def _ask(self, hold: Hold | None) -> Sighting[T]:
+        self._sent = time.monotonic()
+        self.held = hold is not None
+        if self.held:  # the last answer was trusted
+            self._doubts = 0
+        self._stale = []
+        try:
+            seen = self._replicas.get(self._path, self._read, self._timeout, hold, self.fresh)
+        except Unavailable as failure:
+            seen = max(self._stale, key=lambda each: each.latest, default=Sighting(failure))
+        except InvalidRequest:
+            if hold is None:
+                raise
+            return self._ask(None)  # the first release refuses to hold /whoami
+        if seen.stale:
+            self._replicas.pass_over()
+        if not isinstance(seen.outcome, Unavailable):
+            self._stale_answers = self._stale_answers + 1 if seen.stale else 0
+        self._pace(seen, hold)
+        self._last = seen
+        return seen
+
+    def _read(self, reply: Reply) -> Sighting[T]:
         if reply.status == 429:
             self._rest(_retry_after(reply) * self._random.uniform(1, 1.5))
-        try:
-            return self._sighting(self._interpret(reply), _etag(reply), reply)
-        except (NotFound, NotReady, Gone) as refusal:
-            return self._sighting(refusal, _etag(reply), reply)
-
-    def _sighting(self, outcome: Outcome, etag: str | None, reply: Reply) -> Sighting:
+        seen: Sighting[T]
+        if reply.status == 304 and self.held and self._last:
+            seen = Sighting(self._last.outcome, self._last.etag)
+        else:
+            try:
+                seen = Sighting(self._interpret(reply), _answers.etag(reply))
+            except (NotFound, NotReady, Gone) as refusal:
+                seen = Sighting(refusal, _answers.etag(reply))
         now, age = time.monotonic(), _answers.age(reply)  # whole seconds, rounded down
         written = max(self._sent, now - _TRANSIT) if self.held else self._sent
-        return Sighting(outcome, etag, earliest=written - age - 1, latest=now - age)
+        seen.earliest, seen.latest = written - age - 1, now - age
+        seen.fresh, seen.stale = _answers.is_fresh(reply), _answers.is_stale(reply)
+        if seen.stale and self.fresh and not self.held:
+            self._stale.append(seen)
+            raise NoAnswer("is stale")
+        return seen
 
-    def _pace(self, seen: Sighting, hold: Hold | None) -> None:
+    def _pace(self, seen: Sighting[T], hold: Hold | None) -> None:
         lasted = hold is not None and time.monotonic() - self._sent >= min(hold.seconds, _LONGEST_PAUSE)
         if lasted:
             self._pause = _FIRST_PAUSE
@@ -117,24 +181,6 @@ class Poll:
 
     def _rest(self, seconds: float) -> None:
         self._resume = max(self._resume, time.monotonic() + seconds)
-
-
-def attempts(poll: Poll, wait: float) -> Iterator[Outcome]:
-    """How things stand, at least once and then until `wait` seconds are over."""
-    deadline = time.monotonic() + wait
-    outcome = poll.next(deadline).outcome
-    yield outcome
-    while time.monotonic() < deadline:
-        latest = poll.next(deadline).outcome
-        # A service with no room for another waiter has not taken back what it said.
-        if not (isinstance(latest, Unavailable) and latest.code == "too_many_requests"):
-            outcome = latest
-        yield outcome
-
-
-def _etag(reply: Reply) -> str | None:
-    etag = reply.headers.get("etag", "")
-    return etag if re.fullmatch(r'(?:W/)?"[!#-~]{1,200}"', etag) else None
 
 
 def _retry_after(reply: Reply) -> int:

@@ -2,20 +2,33 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import time
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, TypeVar, Union
 
 from ._environment import NAME, Environment, Nameless, Unusable
-from ._errors import Ambiguous, DiscoveryError, Gone, InvalidRequest, NotFound, Unavailable
+from ._errors import Ambiguous, Denied, DiscoveryError, InvalidRequest, NotFound, NotReady, Unavailable
+from ._frameworks import HOSTNAMES
+from ._host_lists import says_localhost
+from ._inherited import PROCESSES, Inherited
 from ._options import Options
 from ._results import Resolution
-from ._subjects import await_located, nameless, unlocated, with_defaults
+from ._subjects import nameless, unlocated, with_defaults
 from ._targets import Target, is_literal, name_text, narrow, parse_target, resolve_literal
 
 if TYPE_CHECKING:
+    from ._polling import Poll
     from ._service import Service
+
+T = TypeVar("T")
+Outcome = Union[Resolution, DiscoveryError]
+Review = Callable[[DiscoveryError], Outcome]
+Check = Callable[[Resolution], Union[DiscoveryError, None]]
+
+BUSY = "the service is only busy, and may know that the TPU is gone. Give --wait (wait= in Python)"
 
 
 class Listener:
@@ -34,91 +47,156 @@ class Listener:
 
 
 class Resolver:
-    def __init__(self, service: Service, fallback: bool, listener: Listener) -> None:
-        self._service = service
-        self._fallback = fallback
-        self._listener = listener
+    """Answers one call, which may take several questions."""
 
-    def resolve(self, name: str | Sequence[str] | None, options: Options, wait: float) -> Resolution:
+    def __init__(self, service: Service, fallback: bool, listener: Listener, wait: float) -> None:
+        self.service = service
+        self.fallback = fallback
+        self.listener = listener
+        self.waits = wait > 0
+        self._began = time.monotonic()
+        self.deadline = self._began + wait
+
+    def resolve(self, name: str | Sequence[str] | None, options: Options) -> Resolution:
+        if self.waits:
+            options = options.preferring_fresh()
         text = name_text(name)
         if text is None:
-            return self._resolve_own(options, wait)
+            return self._resolve_own(options)
         if is_literal(text):
             return _literal(text, options)
         target = parse_target(text)
-        return self._ask(target, narrow(options, target), wait)
+        options = narrow(options, target)
+        return self.ask(target, options, partial(self.fall_back, target, options))
 
-    def _resolve_own(self, options: Options, wait: float) -> Resolution:
-        try:
-            own = Environment(os.environ).own_tpu(options)
-        except Nameless as why:
-            return self._resolve_located(options, wait, str(why))
-        except Unusable as why:
-            raise nameless(str(why)) from None
-        variable, target = own
-        if isinstance(target, Resolution):
-            self._listener.chose(f"No name was given, so {variable} is the answer. The service is not asked.")
-            return target
-        self._listener.chose(f"No name was given, so {variable} names the TPU: {target.name!r}.")
-        # KubeRay and LeaderWorkerSet put names of their own in TPU_NAME.
-        return self._ask(target, with_defaults(options, target), wait, may_be_unknown=variable == NAME)
-
-    def _resolve_located(self, options: Options, wait: float, why: str) -> Resolution:
-        self._listener.chose(f"No name was given, and {why}. So this machine's addresses are looked up.")
-        deadline = time.monotonic() + wait
-        try:
-            target, options = await_located(self._service, options, deadline, self._listener.waiting)
-        except (Ambiguous, NotFound, Unavailable) as error:
-            raise unlocated(why, error) from None
-        return self._ask(target, options, max(0, deadline - time.monotonic()))
-
-    def _own_hosts(self, target: Target, options: Options) -> Resolution | None:
-        try:
-            variable, found = Environment(os.environ).stand_in(target, options, hosts_only=True)
-        except Unusable:
-            return None
-        self._listener.warn(f"Using {variable} for {target.name!r}, a {NAME} that the service does not know.")
-        return found
-
-    def _ask(
-        self, target: Target, options: Options, wait: float, *, may_be_unknown: bool = False
+    def ask(
+        self, target: Target, options: Options, review: Review, check: Check = lambda found: None
     ) -> Resolution:
-        """The environment gets one chance, after the first attempt: it never overrules what the API said."""
-        outcomes = self._attempts(target, options, wait)
-        outcome = next(outcomes)
-        if self._fallback and isinstance(outcome, Unavailable):
-            outcome = self._fall_back(target, options, outcome)
-        elif self._fallback and may_be_unknown and isinstance(outcome, NotFound):
-            outcome = self._own_hosts(target, options) or outcome
-        while not isinstance(outcome, Resolution):
-            if isinstance(outcome, Gone) or not wait:
-                raise outcome
-            self._listener.waiting(outcome)
-            if (later := next(outcomes, None)) is None:
-                raise outcome
-            outcome = later
+        """Return the service's answer, once `check` has no objection to it.
+
+        `review` may put something in place of a first error. It gets no second chance, so the environment
+        never overrules what the service has said.
+        """
+        if self.waits or options.fresh:
+            return self.wait_for(self.service.poll(target, options), review, check)
+        try:
+            found = self.service.resolve(target, options)
+        except (NotFound, NotReady, Unavailable) as error:
+            outcome = review(error)
+        else:
+            outcome = check(found) or found
+        if isinstance(outcome, DiscoveryError):
+            raise outcome
         return outcome
 
-    def _attempts(
-        self, target: Target, options: Options, wait: float
-    ) -> Iterator[Resolution | DiscoveryError]:
-        if wait:
-            from ._polling import attempts
+    def ask_next(
+        self, target: Target, options: Options, review: Review, check: Check = lambda found: None
+    ) -> Resolution:
+        """Like `ask`, after a question that has already waited for a new listing."""
+        if options.fresh != "insist":
+            return self.ask(target, options._replace(fresh=None), review, check)
+        found = self.ask(target, options._replace(fresh=None), lambda error: error, check)
+        lags = (found.age or 0) > time.monotonic() - self._began  # another replica has answered
+        return self.ask(target, options, review, check) if lags else found
 
-            return attempts(self._service.poll(target, options), wait)
-        try:
-            return iter([self._service.resolve(target, options)])
-        except (NotFound, Unavailable) as error:
-            return iter([error])
+    def wait_for(
+        self,
+        poll: Poll[T],
+        review: Callable[[DiscoveryError], T | DiscoveryError] = lambda error: error,
+        check: Callable[[T], DiscoveryError | None] = lambda found: None,
+    ) -> T:
+        first = poll.next_fresh(self.deadline).outcome
+        outcome = review(first) if isinstance(first, DiscoveryError) else check(first) or first
+        while isinstance(outcome, DiscoveryError):
+            self.outlast(outcome)
+            latest = poll.next_fresh(self.deadline).outcome
+            # A service with no room for another waiter has not taken back what it said.
+            if not is_busy(latest):
+                outcome = latest if isinstance(latest, DiscoveryError) else check(latest) or latest
+        return outcome
 
-    def _fall_back(self, target: Target, options: Options, failure: Unavailable) -> Resolution | Unavailable:
+    def outlast(self, error: DiscoveryError) -> None:
+        """Raise the error, unless time may mend it and there is time left."""
+        if not isinstance(error, (NotFound, NotReady, Unavailable)) or time.monotonic() >= self.deadline:
+            raise error
+        self.listener.waiting(error)
+
+    def fall_back(self, target: Target, options: Options, error: DiscoveryError) -> Outcome:
+        if not (self.fallback and isinstance(error, Unavailable)):
+            return error
+        if is_busy(error):
+            return no_fallback(error, BUSY)
         try:
             variable, found = Environment(os.environ).stand_in(target, options, hosts_only=False)
         except Unusable as why:
-            detail = f"{failure} The environment cannot stand in: {why}."
-            return Unavailable(detail, code=failure.code, problem=failure.problem)
-        self._listener.warn(f"Using {variable} for {target.name!r}. {failure}")
+            return no_fallback(error, str(why))
+        self.listener.warn(f"Using {variable} for {target.name!r}. {error}")
         return found
+
+    def _resolve_own(self, options: Options) -> Resolution:
+        try:
+            variable, own = Environment(os.environ).own_tpu(options)
+        except Nameless as why:
+            return self._resolve_located(options, str(why))
+        except Unusable as why:
+            raise nameless(str(why)) from None
+        if isinstance(own, Resolution):
+            if variable in (HOSTNAMES, PROCESSES) and says_localhost(own.hosts):
+                return self._instead_of_localhost(variable, own, options)
+            self.listener.chose(f"No name was given, so {variable} is the answer. The service is not asked.")
+            return own
+        self.listener.chose(f"No name was given, so {variable} names the TPU: {own.name!r}.")
+        options = with_defaults(options, own)
+        # KubeRay and LeaderWorkerSet put names of their own in TPU_NAME.
+        review = self._own_hosts if variable == NAME else self.fall_back
+        return self.ask(own, options, partial(review, own, options))
+
+    def _resolve_located(self, options: Options, why: str) -> Resolution:
+        self.listener.chose(f"No name was given, and {why}. So this machine's addresses are looked up.")
+        try:
+            target = self.wait_for(self.service.poll_whoami(options))
+        except (Ambiguous, NotFound, Unavailable) as error:
+            raise unlocated(why, error) from None
+        options = with_defaults(options, target)
+        return self.ask_next(target, options, partial(self.fall_back, target, options))
+
+    def _instead_of_localhost(self, variable: str, local: Resolution, options: Options) -> Resolution:
+        """GKE can set `localhost` on a slice of several hosts, so the service is asked first."""
+        self.listener.chose(f"No name was given, and {variable} says localhost.")
+        inherited = Inherited(os.environ)
+        if inherited.confines_to_one_host():
+            return local
+        with contextlib.suppress(Ambiguous, Denied):
+            if isinstance(target := self.service.poll_whoami(options).next().outcome, Target):
+                found = self.ask_next(target, with_defaults(options, target), lambda error: error)
+                if len(found.endpoints) == 1:
+                    return local
+                self.listener.warn(f"Ignoring {variable}: this machine is a worker of {found.name!r}.")
+                return found
+        try:
+            inherited.own_slice()
+        except ValueError as why:
+            return self._resolve_located(options, str(why))
+        return local
+
+    def _own_hosts(self, target: Target, options: Options, error: DiscoveryError) -> Outcome:
+        if not (self.fallback and isinstance(error, NotFound)):
+            return self.fall_back(target, options, error)
+        try:
+            variable, found = Environment(os.environ).stand_in(target, options, hosts_only=True)
+        except Unusable:
+            return error
+        self.listener.warn(f"Using {variable} for {target.name!r}, a {NAME} that the service does not know.")
+        return found
+
+
+def is_busy(outcome: object) -> bool:
+    return isinstance(outcome, Unavailable) and outcome.code == "too_many_requests"
+
+
+def no_fallback(error: DiscoveryError, why: str) -> DiscoveryError:
+    detail = f"{error} The environment cannot stand in: {why}."
+    return type(error)(detail, code=error.code, problem=error.problem)
 
 
 def _literal(text: str, options: Options) -> Resolution:

@@ -3,12 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
+from ._addresses import host_of
 from ._cluster_spec import cluster_spec
 from ._errors import DiscoveryError, Unavailable
 
 Origin = Literal["service", "environment", "literal"]
+
+
+class LaunchFacts(NamedTuple):
+    """What a launch needs of an answer, beside its addresses. The first release tells only the ETag."""
+
+    group: str | None = None  # if the name is one slice of a multislice job
+    namespace: str | None = None  # if the workers are pods
+    processes: tuple[int, ...] = ()  # on each worker, by slice
+    fresh: bool = False
+    etag: str | None = None
+
+
+_NO_FACTS = LaunchFacts()
 
 
 class Resolution:
@@ -30,6 +44,7 @@ class Resolution:
     stale: bool
     _endpoints: tuple[str, ...]
     _slices: tuple[tuple[str, int], ...]
+    _facts: LaunchFacts
 
     def __init__(
         self,
@@ -42,6 +57,7 @@ class Resolution:
         generation: str | None = None,
         age: float | None = None,
         stale: bool = False,
+        _facts: LaunchFacts | None = None,
     ) -> None:
         endpoints = tuple(endpoints)
         vars(self).update(
@@ -53,12 +69,18 @@ class Resolution:
             stale=stale,
             _endpoints=endpoints,
             _slices=tuple(slices),
+            _facts=_facts or _NO_FACTS,
         )
 
     @property
     def endpoints(self) -> list[str]:
         """Each worker's `host:port`, by rank."""
         return list(self._endpoints)
+
+    @property
+    def hosts(self) -> list[str]:
+        """Each worker's address, by rank, with no port and no brackets."""
+        return [host_of(endpoint) for endpoint in self._endpoints]
 
     @property
     def slices(self) -> list[dict[str, Any]]:
@@ -115,7 +137,7 @@ class Change:
 
     @property
     def lost(self) -> bool:
-        """Whether this is the first news that the TPU is gone, replaced or deleted. An outage is no loss."""
+        """Whether this is the first news of a loss. Neither an outage nor finished work is one."""
         return self._lost
 
     @property

@@ -49,10 +49,11 @@ class Service:
         self._timeout = timeout
 
     def resolve(self, target: Target, options: Options) -> Resolution:
-        return self._get(f"{_path(target)}/endpoints", options.query(), _answers.resolution)
+        path, interpret = _endpoints_path(target, options), partial(self._interpret, _answers.resolution)
+        return self._replicas.get(path, interpret, self._timeout, fresh=options.fresh)
 
     def describe(self, target: Target, options: Options) -> Description:
-        return self._get(_path(target), options.query(), _answers.description)
+        return self._get(_path(target), options.place.query(), _answers.description)
 
     def tpus(self, query: list[tuple[str, str]]) -> TpuList:
         return self._get("/tpus", query, _answers.tpu_list)
@@ -61,11 +62,6 @@ class Service:
         path = "/node-pools" if name is None else f"/node-pools/{quote(name)}"
         query = [] if cluster is None else [("cluster", cluster)]
         return self._get(path, query, partial(_answers.node_pool_list, name))
-
-    def whoami(self, addresses: Sequence[str], options: Options) -> Target:
-        place = Options(options.zone, options.project, options.namespace, options.source)
-        query = [*place.query(), *(("ip", address) for address in addresses[:_MOST_ADDRESSES])]
-        return self._get("/whoami", query, _answers.own_tpu)
 
     def scopes(self) -> list[dict[str, Any]]:
         return self._get("/scopes", [], _answers.scopes)
@@ -79,14 +75,25 @@ class Service:
         interpret = partial(self._interpret, read, is_json=program != "ssh-config")
         return self._replicas.get(_with_query(f"/targets/{program}", query), interpret, self._timeout)
 
-    def poll(self, target: Target, options: Options) -> Poll:
-        from ._polling import Poll  # brings in `random`, which only waiting needs
+    def poll(self, target: Target, options: Options) -> Poll[Resolution]:
+        return self._poll(_endpoints_path(target, options), _answers.resolution, options)
 
-        path = _with_query(f"{_path(target)}/endpoints", options.query())
-        return Poll(self._replicas, path, partial(self._interpret, _answers.resolution), self._timeout)
+    def poll_whoami(self, options: Options) -> Poll[Target]:
+        """Ask which TPU has one of this machine's addresses."""
+        from ._machine import this_machine
+
+        addresses = [("ip", address) for address in this_machine().addresses[:_MOST_ADDRESSES]]
+        return self._poll(
+            _with_query("/whoami", options.place.query() + addresses), _answers.own_tpu, options
+        )
 
     def close(self) -> None:
         self._replicas.close()
+
+    def _poll(self, path: str, read: Callable[[Any, Reply], T], options: Options) -> Poll[T]:
+        from ._polling import Poll  # brings in `random`, which a plain look-up can do without
+
+        return Poll(self._replicas, path, partial(self._interpret, read), self._timeout, options.fresh)
 
     def _get(self, path: str, query: list[tuple[str, str]], read: Callable[[Any, Reply], T]) -> T:
         return self._replicas.get(_with_query(path, query), partial(self._interpret, read), self._timeout)
@@ -101,6 +108,10 @@ class Service:
 
 def _path(target: Target) -> str:
     return "/tpus/" + ",".join(map(quote, target.names))
+
+
+def _endpoints_path(target: Target, options: Options) -> str:
+    return _with_query(f"{_path(target)}/endpoints", options.query())
 
 
 def _with_query(path: str, query: list[tuple[str, str]]) -> str:

@@ -1,21 +1,14 @@
-"""Which TPU a call to the service is about: the one named, this job's own, or this machine's."""
+"""Which TPU a call to the service is about: the one named, or this job's own."""
 
 from __future__ import annotations
 
 import os
-import time
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
 
 from ._environment import CONFIG, NAME, Environment, Unusable
-from ._errors import DiscoveryError, InvalidRequest, NotFound, Unavailable
+from ._errors import DiscoveryError, InvalidRequest, Unavailable
 from ._options import Options
 from ._targets import Target, is_literal, name_text, narrow, parse_target
-
-if TYPE_CHECKING:
-    from ._service import Service
-
-_LOCATE_PAUSE = 1.0
 
 
 def named(name: str | Sequence[str] | None, options: Options, objection: str) -> tuple[Target, Options]:
@@ -28,29 +21,6 @@ def named(name: str | Sequence[str] | None, options: Options, objection: str) ->
         raise InvalidRequest(f"{text[:80]!r} is an address, which {objection}. Give a TPU's name.")
     target = parse_target(text)
     return target, narrow(options, target)
-
-
-def located(service: Service, options: Options) -> tuple[Target, Options]:
-    """The TPU that has one of this machine's addresses, according to the service."""
-    from ._machine import this_machine
-
-    target = service.whoami(this_machine().addresses, options)
-    return target, with_defaults(options, target)
-
-
-def await_located(
-    service: Service, options: Options, deadline: float, waiting: Callable[[DiscoveryError], None]
-) -> tuple[Target, Options]:
-    """A machine may boot before the service has listed its TPU."""
-    while True:
-        try:
-            return located(service, options)
-        except (NotFound, Unavailable) as error:
-            left = deadline - time.monotonic()
-            if left <= 0:
-                raise
-            waiting(error)
-            time.sleep(min(left, _LOCATE_PAUSE))
 
 
 def with_defaults(options: Options, target: Target) -> Options:

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, cast
 
-from ._addresses import join_endpoint
 from ._client import Client
 from ._errors import InvalidRequest
-from ._inherited import misleading
+from ._frameworks import check_settings
+from ._hand_over import amendments, is_handed_over, read_process
 from ._options import Keywords
-from ._placement import place
+from ._targets import name_text
+from ._variables import Launch, Settings
 
 try:
     import jax
@@ -39,11 +40,11 @@ def initialize(
 ) -> None:
     """Call `jax.distributed.initialize` as one of a TPU's workers, or raise a DiscoveryError.
 
-    Call it once on every worker, before any computation. It also changes `os.environ` as
+    Call it once in every process, before any computation. It also changes `os.environ` as
     `tpu-discovery env --framework jax` would, for libtpu to read when JAX first uses the TPU.
 
     name              Any name that `Client.resolve` takes. With none, what `tpu-discovery exec` handed over,
-                      or else this job's own TPU.
+                      or else the whole job that this machine is part of.
     rank              This worker's place among all of them. By default it is worked out as `exec` does.
     coordinator_port  The port of JAX's coordinator, on the first worker. The default is 8482.
     megascale_port    The port by which several slices find each other. The default is 8081.
@@ -56,25 +57,20 @@ def initialize(
             f"{decided[0]} follows from the TPU. Leave it out, or call jax.distributed.initialize yourself."
         )
     lookup = {key: options.pop(key) for key in Keywords.__annotations__ if key in options}
-    placement = place(
-        name,
-        rank=rank,
-        client=client or Client(),
-        coordinator_port=coordinator_port,
-        megascale_port=megascale_port,
-        **lookup,
-    )
-    _export(placement.variables)
+    check_settings("jax", coordinator_port, megascale_port)
+    if name_text(name) is None and is_handed_over(os.environ):  # so that an outage cannot split a job
+        launch = Launch(amendments(os.environ, rank, coordinator_port, megascale_port), [])
+    else:
+        settings = Settings("jax", coordinator_port, megascale_port)
+        launch = (client or Client())._launch(name, rank, settings, cast(Keywords, lookup))[1]
+    for variable in launch.unset:
+        del os.environ[variable]
+    os.environ.update(launch.variables)
+    process = read_process(os.environ)
     jax.distributed.initialize(
-        coordinator_address=join_endpoint(placement.coordinator_host, placement.coordinator_port),
-        num_processes=placement.worker_count,
-        process_id=placement.rank,
+        coordinator_address=process.coordinator,
+        num_processes=process.process_count,
+        process_id=process.process_id,
         cluster_detection_method="deactivate",  # detection may call the metadata server
         **options,
     )
-
-
-def _export(variables: Mapping[str, str]) -> None:
-    for name in misleading(variables, os.environ):
-        del os.environ[name]
-    os.environ.update(variables)

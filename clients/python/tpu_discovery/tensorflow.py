@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import socket
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from ._addresses import join_endpoint, split_endpoint
 from ._client import Client
 from ._cluster_spec import cluster_spec
-from ._errors import InvalidRequest
+from ._errors import InvalidRequest, NotFound, NotReady, Unavailable
 from ._results import Resolution
 
 try:
@@ -61,7 +62,7 @@ class TPUClusterResolver(tf.distribute.cluster_resolver.TPUClusterResolver):
         self._coordinator_name = coordinator_name or None
         self._coordinator_address = coordinator_address or None
         self._check_jobs()
-        found = self._resolve()
+        found = self._client.resolve(self._asked, **self._options)
         # TensorFlow files an initialized TPU under `_tpu`, and takes "local" there for one on this machine.
         self._tpu = found.name or found.master or "local"
         if self._coordinator_name and not self._coordinator_address and found.endpoints:
@@ -97,6 +98,10 @@ class TPUClusterResolver(tf.distribute.cluster_resolver.TPUClusterResolver):
         return self._spec(self._resolve())
 
     def _resolve(self) -> Resolution:
+        """TensorFlow asks many times as it starts, and a wait would ask for a new listing each time."""
+        if self._options.get("wait"):
+            with contextlib.suppress(NotFound, NotReady, Unavailable):
+                return self._client.resolve(self._asked, **{**self._options, "wait": None})
         return self._client.resolve(self._asked, **self._options)
 
     def _spec(self, found: Resolution) -> tf.train.ClusterSpec:

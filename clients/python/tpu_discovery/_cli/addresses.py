@@ -1,4 +1,4 @@
-"""The commands that print where a TPU is: `master`, `endpoints`, `cluster-spec` and `wait`."""
+"""The commands that print where a TPU is: `master`, `endpoints`, `hosts`, `cluster-spec` and `wait`."""
 
 from __future__ import annotations
 
@@ -9,17 +9,18 @@ import math
 from .._cluster_spec import cluster_spec
 from .._errors import InvalidRequest
 from .._host_lists import GRPC
+from .._options import check_timeout
 from .._results import Resolution
 from . import flags, terminal
 from .flags import Subparsers
 
 
 def _address_command(
-    subparsers: Subparsers, name: str, summary: str, run: flags.Run, wait: float | None = None
+    subparsers: Subparsers, name: str, summary: str, run: flags.Run, *, waits: bool = False
 ) -> argparse.ArgumentParser:
     parser = flags.add_command(subparsers, name, summary, run)
     flags.add_name(parser)
-    flags.add_resolve_options(parser, wait=wait)
+    flags.add_resolve_options(parser, waits=waits)
     return parser
 
 
@@ -56,6 +57,19 @@ def _endpoints(args: argparse.Namespace) -> int:
     return 0
 
 
+def add_hosts(subparsers: Subparsers) -> None:
+    _address_command(subparsers, "hosts", "print each worker's address with no port, in order", _hosts)
+
+
+def _hosts(args: argparse.Namespace) -> int:
+    hosts = flags.resolve(args).hosts
+    if args.json:
+        terminal.show_json({"hosts": hosts})
+    else:
+        terminal.show(hosts)
+    return 0
+
+
 def members(found: Resolution) -> dict[str, object]:
     names = ("name", "generation", "master", "endpoints", "slices", "origin", "age", "stale")
     return {name: getattr(found, name) for name in names}
@@ -79,12 +93,17 @@ def _cluster_spec(args: argparse.Namespace) -> int:
 
 
 def add_wait(subparsers: Subparsers) -> None:
-    _address_command(subparsers, "wait", "wait until a TPU is ready, and print its master", _wait, math.inf)
+    summary = "wait until a TPU is ready, and print its master"
+    _address_command(subparsers, "wait", summary, _wait, waits=True).set_defaults(timeout=None)
 
 
 def _wait(args: argparse.Namespace) -> int:
     from .progress import Progress  # brings in threads, which other commands can do without
 
+    given = args.timeout
+    args.timeout = flags.TIMEOUT if given is None else check_timeout(given)
+    if args.wait is None:  # then --timeout limits the wait, and one request must not use it all up
+        args.wait, args.timeout = given or math.inf, min(args.timeout, flags.TIMEOUT)
     with contextlib.closing(Progress()) as progress:
         found = flags.ask(args, progress.report)
     flags.warn_if_stale(found)

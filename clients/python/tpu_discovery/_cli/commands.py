@@ -12,6 +12,7 @@ BUILT_IN = {
     "describe": "listing",
     "master": "addresses",
     "endpoints": "addresses",
+    "hosts": "addresses",
     "cluster-spec": "addresses",
     "wait": "addresses",
     "watch": "watching",

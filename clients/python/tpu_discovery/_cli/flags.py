@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 else:
     Subparsers = argparse._SubParsersAction
 
+TIMEOUT = 3.0
+
 Run = Callable[[argparse.Namespace], int]
 _Report = Callable[[DiscoveryError], None]
 
@@ -55,7 +57,11 @@ def _add_service(parser: argparse.ArgumentParser) -> None:
         help="the service, or a comma list of replicas (default: TPU_DISCOVERY_URL, or http://127.0.0.1:8400)",
     )
     group.add_argument(
-        "--timeout", type=float, default=3.0, metavar="SECONDS", help="for the whole call (default: 3)"
+        "--timeout",
+        type=float,
+        default=TIMEOUT,
+        metavar="SECONDS",
+        help="for the whole call, apart from --wait (default: 3)",
     )
     group.add_argument(
         "--no-fallback", action="store_true", help="do not use the environment when the service fails"
@@ -96,17 +102,17 @@ def add_address_options(parser: argparse.ArgumentParser) -> argparse._ArgumentGr
     return group
 
 
-def add_resolve_options(parser: argparse.ArgumentParser, *, wait: float | None) -> None:
-    limit = "no limit" if wait else "do not wait"
+def add_resolve_options(parser: argparse.ArgumentParser, *, waits: bool = False) -> None:
+    limit = "--timeout if that is given, or else no limit" if waits else "do not wait"
     parser.add_argument(
         "--wait",
         type=float,
-        default=wait,
         metavar="SECONDS",
         help=f"wait this long for it (default: {limit})",
     )
     group = add_address_options(parser)
     group.add_argument("--max-age", type=float, metavar="SECONDS", help="fail if the listing is older")
+    group.add_argument("--fresh", action="store_true", help="fail unless the service lists the TPU anew")
     group.add_argument("--generation", help="fail if the TPU is no longer the one that had this generation")
 
 
@@ -160,6 +166,7 @@ def keywords(args: argparse.Namespace) -> Keywords:
         max_age=args.max_age,
         generation=args.generation,
         wait=args.wait,
+        fresh=args.fresh or None,
     )
 
 

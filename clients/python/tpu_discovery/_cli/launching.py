@@ -6,17 +6,19 @@ import argparse
 import math
 import os
 import sys
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from .. import _frameworks
 from .._errors import Gone, InvalidRequest
-from .._inherited import misleading
 from .._options import check_options
 from . import flags, terminal
 
 if TYPE_CHECKING:
     from .._client import Client
-    from .._results import Resolution
+    from .._placement import Worker
+    from .._search import Found
+    from .._variables import Launch
 
 _LOST = 5
 _GRACE = 30.0
@@ -41,25 +43,25 @@ def _whoami(args: argparse.Namespace) -> int:
 
 def add_env(subparsers: flags.Subparsers) -> None:
     summary = "print this worker's variables for a framework, for `eval`"
-    _add_job(flags.add_command(subparsers, "env", summary, _env))
+    _add_job(flags.add_command(subparsers, "env", summary, _env), needs_framework=True)
 
 
 def _env(args: argparse.Namespace) -> int:
-    _, variables = _prepare(flags.client(args), args)
+    _, launch = _prepare(flags.client(args), args)
     if args.json:
-        terminal.show_json(variables)
+        terminal.show_json(launch.variables)
     else:
-        unset = [f"unset {name}" for name in misleading(variables, os.environ)]
-        terminal.show([*unset, *_frameworks.shell(variables).splitlines()])
+        unset = [f"unset {name}" for name in launch.unset]
+        terminal.show([*unset, *_frameworks.shell(launch.variables).splitlines()])
     return 0
 
 
 def add_exec(subparsers: flags.Subparsers) -> None:
     summary = "run a command with this worker's variables for a framework"
     parser = flags.add_command(subparsers, "exec", summary, _exec, has_result=False)
-    parser.usage = "%(prog)s [NAME ...] --framework FRAMEWORK [options] -- COMMAND [ARGUMENT ...]"
+    parser.usage = "%(prog)s [NAME ...] [--framework FRAMEWORK] [options] -- COMMAND [ARGUMENT ...]"
     parser.set_defaults(after_dashes=[])
-    _add_job(parser)
+    _add_job(parser, needs_framework=False)
     group = parser.add_argument_group("loss of the TPU")
     group.add_argument(
         "--stop-on-loss",
@@ -76,18 +78,34 @@ def _exec(args: argparse.Namespace) -> int:
 
     _check_exec(args)
     client = flags.client(args)
-    tpu, variables = _prepare(client, args)
-    unset = misleading(variables, os.environ)
-    environ = {name: value for name, value in {**os.environ, **variables}.items() if name not in unset}
+    worker: Worker | None
+    if args.framework:
+        worker, launch = _prepare(client, args)
+        merged = {**os.environ, **launch.variables}
+        found, environ = worker.found, {name: merged[name] for name in merged if name not in launch.unset}
+    else:
+        found, worker = _find(client, args)
+        environ = dict(os.environ)
     if not args.stop_on_loss:
         return become(args.after_dashes, environ)
+    return _supervise(client, args, found, worker, environ)
+
+
+def _supervise(
+    client: Client, args: argparse.Namespace, found: Found, worker: Worker | None, environ: Mapping[str, str]
+) -> int:
     from .._loss import LossWatch
     from .supervisor import Supervisor
 
-    place = check_options(flags.keywords(args))._replace(
-        network=None, port=None, max_age=None, generation=None
+    watch = LossWatch(
+        client._service,
+        found.tpu,
+        found.options,
+        terminal.warn,
+        named=bool(args.name),
+        own_rank=worker.listed_rank if worker else None,
+        alone=bool(worker and worker.confined and worker.listed_rank is not None),
     )
-    watch = LossWatch(client._service, flags.names(args), place, tpu, terminal.warn)
     supervisor = Supervisor(watch, _GRACE if args.grace is None else args.grace)
     try:
         status = supervisor.run(args.after_dashes, environ)
@@ -102,20 +120,23 @@ def _exec(args: argparse.Namespace) -> int:
 def _check_exec(args: argparse.Namespace) -> None:
     if args.grace is not None and not (args.stop_on_loss and 0 <= args.grace < math.inf):
         raise InvalidRequest("--grace goes with --stop-on-loss, and takes seconds: 0 or more.")
+    if not args.framework and (args.coordinator_port, args.megascale_port) != (None, None):
+        raise InvalidRequest("--coordinator-port and --megascale-port set variables. Give --framework too.")
     if args.stop_on_loss and sys.platform != "linux":
         raise InvalidRequest("--stop-on-loss needs Linux. Elsewhere, use `tpu-discovery watch`.")
 
 
-def _add_job(parser: argparse.ArgumentParser) -> None:
+def _add_job(parser: argparse.ArgumentParser, *, needs_framework: bool) -> None:
     flags.add_name(parser)
     group = parser.add_argument_group("job")
-    group.add_argument("--framework", required=True, choices=_frameworks.FRAMEWORKS, help="whose variables")
+    whose = "whose variables" if needs_framework else "whose variables (default: touch no variable)"
+    group.add_argument("--framework", required=needs_framework, choices=_frameworks.FRAMEWORKS, help=whose)
     _add_rank(group)
     group.add_argument(
         "--coordinator-port", type=int, metavar="PORT", help="on rank 0 (default: jax 8482, torch 29500)"
     )
     group.add_argument("--megascale-port", type=int, metavar="PORT", help="between slices (default: 8081)")
-    flags.add_resolve_options(parser, wait=None)
+    flags.add_resolve_options(parser)
 
 
 def _add_rank(group: argparse._ArgumentGroup) -> None:
@@ -124,11 +145,20 @@ def _add_rank(group: argparse._ArgumentGroup) -> None:
     )
 
 
-def _prepare(client: Client, args: argparse.Namespace) -> tuple[Resolution, dict[str, str]]:
-    from .._placement import find_worker
+def _prepare(client: Client, args: argparse.Namespace) -> tuple[Worker, Launch]:
+    from .._variables import Settings
 
-    settings = (args.framework, args.coordinator_port, args.megascale_port)
-    _frameworks.check_settings(*settings)
-    worker = find_worker(client, flags.names(args), args.rank, flags.keywords(args))
-    flags.warn_if_stale(worker.tpu)
-    return worker.tpu, worker.variables(*settings)
+    settings = Settings(args.framework, args.coordinator_port, args.megascale_port)
+    worker, launch = client._launch(flags.names(args), args.rank, settings, flags.keywords(args))
+    flags.warn_if_stale(worker.found.tpu)
+    return worker, launch
+
+
+def _find(client: Client, args: argparse.Namespace) -> tuple[Found, Worker | None]:
+    """With no framework no rank is given out, so this machine need not be a worker."""
+    from .._placement import find_tpu
+
+    options = check_options(flags.keywords(args)).preferring_fresh()
+    found, worker = find_tpu(client._resolver(args.wait), flags.names(args), args.rank, options)
+    flags.warn_if_stale(found.tpu)
+    return found, worker

@@ -6,7 +6,7 @@ import argparse
 import textwrap
 
 _GROUPS = {
-    "find a TPU": ("list", "describe", "master", "endpoints", "cluster-spec", "wait", "watch"),
+    "find a TPU": ("list", "describe", "master", "endpoints", "hosts", "cluster-spec", "wait", "watch"),
     "on a worker": ("whoami", "env", "exec"),
     "for other programs": ("targets", "node-pools", "completion"),
     "when something is wrong": ("doctor",),
@@ -53,6 +53,10 @@ _EXAMPLES = {
         "Where to reach each worker by ssh": "tpu-discovery endpoints train --network external --port 22",
         "Two TPUs as one list, in that order": "tpu-discovery endpoints train-a train-b --format grpc",
     },
+    "hosts": {
+        "A host file for pdsh or mpirun": "tpu-discovery hosts train > hosts.txt",
+        "From a listing made just now": "tpu-discovery hosts train --fresh --network external",
+    },
     "cluster-spec": {
         "What tf.train.ClusterSpec takes": "tpu-discovery cluster-spec train",
         "With another name for the workers' job": "tpu-discovery cluster-spec train --job-name tpu_worker",
@@ -74,8 +78,8 @@ _EXAMPLES = {
         "See what torchrun would get": "tpu-discovery env train --framework torch --json",
     },
     "exec": {
-        "The same line on every worker": "tpu-discovery exec train --framework torch -- torchrun train.py",
-        "End the job if its TPU is lost": "tpu-discovery exec --framework jax --stop-on-loss -- ./train.py",
+        "The same line on every worker": "tpu-discovery exec train --framework jax -- python train.py",
+        "Set nothing, but end the job if its TPU is lost": "tpu-discovery exec --stop-on-loss -- ./train.py",
     },
     "node-pools": {
         "Every GKE node pool": "tpu-discovery node-pools",

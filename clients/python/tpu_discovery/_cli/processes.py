@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import math
 import os
 import signal
 import time
@@ -59,16 +60,24 @@ def descendants(spared: Collection[int] = ()) -> list[int]:
     return found
 
 
-def end_descendants(grace: float, spared: Collection[int], pause: Callable[[float], object]) -> None:
-    """A process group would not do: torchrun starts each of its workers in a session of its own."""
+def end_descendants(
+    grace: float, spared: Collection[int], pause: Callable[[float], object], may_kill: Callable[[], bool]
+) -> None:
+    """A process group would not do: torchrun starts each of its workers in a session of its own.
+
+    `may_kill` is asked when the grace is over. If it says no, they are given as long as they take.
+    """
     for pid in descendants(spared):
         send(pid, signal.SIGTERM)
         send(pid, signal.SIGCONT)  # a stopped process would not act on it
     deadline = time.monotonic() + grace
-    while (left := descendants(spared)) and time.monotonic() < deadline + _KILL_PATIENCE:
-        if time.monotonic() >= deadline:
-            for pid in left:
-                send(pid, signal.SIGKILL)
+    while descendants(spared) and time.monotonic() < deadline:
+        pause(_STEP)
+    kills = bool(descendants(spared)) and may_kill()
+    deadline = time.monotonic() + _KILL_PATIENCE if kills else math.inf
+    while (left := descendants(spared)) and time.monotonic() < deadline:
+        for pid in left if kills else ():
+            send(pid, signal.SIGKILL)
         pause(_STEP)
     if left:
         terminal.warn(f"These processes could not be ended: {', '.join(map(str, left))}.")

@@ -11,6 +11,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 
 from .._errors import DiscoveryError, Gone
 from .._loss import LossWatch
@@ -48,35 +49,52 @@ class Supervisor:
         self._loss: DiscoveryError | None = None
         self._status: int | None = None  # negative for death by a signal
         self._signalled = False
+        self._terminating = False  # whether Kubernetes is ending this pod, and so keeps the time itself
 
     def run(self, command: Sequence[str], environ: Mapping[str, str]) -> int:
         """End as the job did, or raise Gone."""
         spared = _earlier_children()
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED)
         job = _start(command, environ, mask)
-        self._in_background(self._watch.wait)
+        self._in_background(self._await_loss)
         self._attend(job)
         if self._status and not self._loss:
             self._ask_why(0 if self._signalled else _LINGER)
         if self._loss and self._status != 0:
             self._stop(job, self._loss, spared)
         if self._signalled:  # a wrapper script that was told to end may have left its workers running
-            processes.end_descendants(self._grace, spared, time.sleep)
+            processes.end_descendants(self._grace, spared, time.sleep, self._may_kill)
         return _end_as(self._status or 0)
+
+    def _await_loss(self) -> DiscoveryError | None:
+        loss = self._watch.wait()
+        if loss and self._watch.own_pod_is_terminating():
+            self._terminating = True
+        if loss and self._terminating:
+            terminal.tell("This pod is being terminated. The job keeps the pod's grace period.")
+        return loss
+
+    def _may_kill(self) -> bool:
+        return not (self._terminating or self._watch.own_pod_is_terminating())
 
     def _attend(self, job: int) -> None:
         for number in _PASSED_ON:  # for a signal that a thread left over from a DNS look-up receives
             signal.signal(number, lambda received, _: processes.send(job, received))
-        while self._status is None and self._loss is None:
+        while self._status is None and (self._loss is None or self._terminating):
             self._pass_on(job, 1)
             self._status = _reap().get(job)
 
     def _pass_on(self, job: int, seconds: float) -> None:
         received = signal.sigtimedwait(_AWAITED, seconds)
+        if received and received.si_signo == signal.SIGTERM and self._in_pod():
+            self._terminating = True
         if received and received.si_signo in _PASSED_ON and self._status is None:
             self._signalled |= received.si_signo in _ENDING
             if not _reached(job, received):
                 processes.send(job, received.si_signo)
+
+    def _in_pod(self) -> bool:
+        return self._watch.in_pod or "KUBERNETES_SERVICE_HOST" in os.environ
 
     def _ask_why(self, linger: float) -> None:
         """A job often dies of a peer's preemption before the service has heard of it."""
@@ -101,7 +119,7 @@ class Supervisor:
     def _stop(self, job: int, loss: DiscoveryError, spared: Sequence[int]) -> None:
         if self._status is None:
             terminal.tell(f"The TPU is lost. Stopping the job, by force after {self._grace:g} s.")
-        processes.end_descendants(self._grace, spared, lambda seconds: self._pass_on(job, seconds))
+        processes.end_descendants(self._grace, spared, partial(self._pass_on, job), self._may_kill)
         _reap()
         raise Gone(f"The job has lost its TPU. {loss}")
 

@@ -4,20 +4,26 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Sequence
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, Literal, NamedTuple, TypeVar
 
-from .._errors import DiscoveryError, Unavailable
+from .._errors import DiscoveryError, InvalidRequest, Unavailable
 from .dialer import Dialer, Exchange
 from .replies import NoAnswer, Reply
 from .sockets import readable
 
 T = TypeVar("T")
+Fresh = Literal["prefer", "insist"]
+
+LONGEST_PREFERENCE = 10.0  # seconds that a fresh answer is worth, when an older one would do
 
 
 class Hold(NamedTuple):
-    """Asks a replica to keep the request for up to `seconds`, while its answer has this ETag."""
+    """Asks a replica to keep the request for up to `seconds`.
 
-    etag: str
+    It is kept while its answer has this ETag or, if there is none, until a fresh answer can be given.
+    """
+
+    etag: str | None
     seconds: float
 
 
@@ -32,7 +38,17 @@ class Replicas:
         self._dialers = tuple(dialers)
         self._first = 0  # only a hint, so threads may race for it and `fork` finds no lock held
 
-    def get(self, path: str, interpret: Callable[[Reply], T], timeout: float, hold: Hold | None = None) -> T:
+    def __len__(self) -> int:
+        return len(self._dialers)
+
+    def get(
+        self,
+        path: str,
+        interpret: Callable[[Reply], T],
+        timeout: float,
+        hold: Hold | None = None,
+        fresh: Fresh | None = None,
+    ) -> T:
         """Return or raise what `interpret` makes of the first reply for which it does not raise NoAnswer.
 
         Only the first replica is asked to hold, and the time for which it does so is added to `timeout`.
@@ -46,10 +62,8 @@ class Replicas:
                 now = time.monotonic()
                 share = (deadline - now) / (len(order) - asked)
                 held = hold.seconds if hold else 0
-                if (
-                    call.send(dialer, _request(dialer, path, hold, timeout), now + share)
-                    or dialer is order[-1]
-                ):
+                request = dialer.request(*_request(path, hold, fresh, deadline - now, timeout))
+                if call.send(dialer, request, now + share) or dialer is order[-1]:
                     call.listen(now + share + held, None if dialer is order[-1] else dialer, share)
                 if call.answers:
                     return call.answers[0]
@@ -134,19 +148,40 @@ class _Call(Generic[T]):
         self._on_answer(dialer)
 
 
-def _request(dialer: Dialer, path: str, hold: Hold | None, timeout: float) -> bytes:
-    if hold is None:
+def time_for_fresh(fresh: Fresh, left: float) -> float:
+    """How long a replica may wait for a new listing, out of the seconds that are left of a call."""
+    return min(left / 2, LONGEST_PREFERENCE) if fresh == "prefer" else min(left * 0.85, 300)
+
+
+def _request(
+    path: str, hold: Hold | None, fresh: Fresh | None, left: float, timeout: float
+) -> tuple[str, str]:
+    """The target and the extra header lines of one replica's request."""
+    joined = path + ("&" if "?" in path else "?")
+    if hold and hold.etag:
+        return f"{joined}wait={hold.seconds:.3f}", f"If-None-Match: {hold.etag}\r\n"
+    preferences = ["fresh"] if fresh == "prefer" else []
+    if fresh:
+        preferences.append(f"wait={hold.seconds if hold else time_for_fresh(fresh, max(left, 0)):.3f}")
+    if timeout < 2 and fresh != "insist":
         # The service may take a second over a 404 or 410. Giving up on that would mean falling back.
-        return dialer.request(path, "Prefer: wait=0\r\n" if timeout < 2 else "")
-    wait = f"{'&' if '?' in path else '?'}wait={hold.seconds:.3f}"
-    return dialer.request(path + wait, f"If-None-Match: {hold.etag}\r\n")
+        # Of two waits the first counts (RFC 7240), but a service without fresh answers knows only this one.
+        preferences.append("wait=0")
+    header = f"Prefer: {', '.join(preferences)}\r\n" if preferences else ""
+    return f"{joined}fresh=true" if fresh == "insist" else path, header
 
 
-def _outage(failures: dict[Dialer, NoAnswer | None], timeout: float) -> Unavailable:
+def _outage(failures: dict[Dialer, NoAnswer | None], timeout: float) -> DiscoveryError:
     silent = f"did not answer in time (timeout {timeout:g} s)"
     account = "; ".join(f"{dialer.url} {failure or silent}" for dialer, failure in failures.items())
-    refusal = next((failure.refusal for failure in failures.values() if failure and failure.refusal), None)
-    if refusal is None:
+    refusals = [failure.refusal for failure in failures.values() if failure and failure.refusal]
+    if not refusals:
         return Unavailable(f"The service at {account}. Start it, or check the URL (TPU_DISCOVERY_URL).")
+    # A replica that is only busy may know what the others do not.
+    refusal = max(refusals, key=lambda each: each.code == "too_many_requests")
     detail = f"The service at {account}: {str(refusal).rstrip('.')}."
-    return Unavailable(detail, code=refusal.code, problem=refusal.problem)
+    if isinstance(refusal, Unavailable):
+        return Unavailable(detail, code=refusal.code, problem=refusal.problem)
+    # A request that one replica is too old for is invalid only if they all are.
+    too_old = sum(isinstance(each, InvalidRequest) for each in refusals)
+    return InvalidRequest(detail) if too_old == len(failures) else Unavailable(detail)

@@ -6,7 +6,7 @@ import re
 from collections.abc import Generator
 from typing import NamedTuple
 
-from .._errors import Unavailable
+from .._errors import DiscoveryError
 
 MAX_HEAD = 64 * 1024
 MAX_REPLY = 64 * 1024 * 1024  # a list of 10,000 TPUs is about a tenth of this
@@ -24,7 +24,7 @@ class Reply(NamedTuple):
 class NoAnswer(Exception):
     """One replica did not answer, and another may. `refusal` is the API's own account, if it gave one."""
 
-    def __init__(self, reason: str, refusal: Unavailable | None = None) -> None:
+    def __init__(self, reason: str, refusal: DiscoveryError | None = None) -> None:
         super().__init__(reason)
         self.refusal = refusal
 

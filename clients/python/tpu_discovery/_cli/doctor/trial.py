@@ -5,13 +5,11 @@ from __future__ import annotations
 import argparse
 import os
 
-from ..._addresses import host_of
 from ..._environment import Environment, Unusable
 from ..._errors import DiscoveryError, NotFound
-from ..._frameworks import position
-from ..._machine import this_machine
 from ..._options import Keywords, check_options
-from ..._ranks import own_rank, slice_sizes
+from ..._placement import find_worker
+from ..._ranks import own_process
 from ..._resolver import Listener
 from ..._results import Resolution
 from ..._subjects import named
@@ -41,7 +39,7 @@ def run(args: argparse.Namespace) -> tuple[DiscoveryError | None, list[Finding]]
     except DiscoveryError as error:
         return error, [*notes.findings, Finding("error", "result", str(error))]
     outage = [_outage(args, where, found)] if found.origin == "service" else []
-    worker = [_worker(found)] if found.endpoints else []
+    worker = [_worker(args, where)] if found.endpoints else []
     return None, [*notes.findings, _result(found), *outage, *worker]
 
 
@@ -71,15 +69,19 @@ def _outage(args: argparse.Namespace, where: Keywords, found: Resolution) -> Fin
     return Finding("warning", "fallback", f"{detail}, with other endpoints. Check that they are this TPU's.")
 
 
-def _worker(found: Resolution) -> Finding:
-    hosts, machine = [host_of(endpoint) for endpoint in found.endpoints], this_machine()
+def _worker(args: argparse.Namespace, where: Keywords) -> Finding:
+    notes = _Notes()
     try:
-        sizes = slice_sizes(found, os.environ)
-        rank = own_rank(hosts, sizes, None, machine, os.environ)
+        with flags.client(args) as client:
+            client._listener = notes
+            worker = find_worker(client._resolver(None), flags.names(args), None, check_options(where))
+            own_process(worker.position[1], worker.containers, worker.inherited)
     except NotFound as error:  # as on a laptop, where all else works
         return Finding("note", "worker", str(error))
     except DiscoveryError as error:
         return Finding("warning", "worker", f"`env` and `exec` would fail. {error}")
-    index, worker = position(sizes, rank)
-    match = "Its address or host name matches" if machine.matches(hosts) else "No address of its own matches"
-    return Finding("ok", "worker", f"This machine is rank {rank}: worker {worker} of slice {index}. {match}.")
+    (index, within), matches = worker.position, worker.machine.matches(worker.found.hosts)
+    match = "Its address or host name matches" if matches else "No address of its own matches"
+    detail = f"This machine is rank {worker.job_rank}: worker {within} of slice {index}. {match}."
+    warning = worker.warning([*map(worker.inherited.quote, worker.disagreements())])
+    return Finding("warning", "worker", f"{detail} {warning}") if warning else Finding("ok", "worker", detail)

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 
-from ..._environment import CONFIG, ENDPOINTS, NAME, PROCESSES, Environment, Unusable
+from ..._environment import CONFIG, ENDPOINTS, NAME, Environment, Unusable
 from ..._errors import InvalidRequest
 from ..._frameworks import HOSTNAMES, PROCESS_COUNT, PROCESS_ID, SLICE_COUNT, SLICE_ID, WORKER_ID
-from ..._placement import handed_over
-from ..._ranks import whole_number
+from ..._hand_over import read_process
+from ..._inherited import PROCESSES, Inherited
 from ..._results import Resolution
 from .findings import Finding, counted
 
@@ -46,11 +46,9 @@ def _tpu(environ: _Environ, name: str) -> str:
 
 
 def _number(environ: _Environ, name: str) -> str:
-    return f"It is {whole_number(environ, name)}."
+    return f"It is {Inherited(environ).checked_number(name)}."
 
 
 def _hand_over(environ: _Environ, _: str) -> str:
-    place = handed_over(environ)
-    return (
-        f"With no name, tpu_discovery.jax asks nothing: this is process {place.rank} of {place.worker_count}."
-    )
+    _, count, own = read_process(environ)
+    return f"With no name, tpu_discovery.jax asks nothing: this is process {own} of {count}."

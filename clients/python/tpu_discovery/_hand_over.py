@@ -1,0 +1,70 @@
+"""What `exec` and `env` hand over to `tpu_discovery.jax`, read back from the variables."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from ._addresses import host_of, join_endpoint, split_endpoint
+from ._errors import Ambiguous, InvalidRequest
+from ._frameworks import (
+    COORDINATOR,
+    HOSTNAMES,
+    MEGASCALE_COORDINATOR,
+    MEGASCALE_PORT,
+    PROCESS_COUNT,
+    PROCESS_ID,
+)
+from ._inherited import Inherited
+
+
+class Process(NamedTuple):
+    coordinator: str
+    process_count: int
+    process_id: int
+
+
+def is_handed_over(environ: Mapping[str, str]) -> bool:
+    return bool(environ.get(PROCESS_COUNT) or environ.get(PROCESS_ID))
+
+
+def read_process(variables: Mapping[str, str]) -> Process:
+    try:
+        return _read(variables)
+    except ValueError as error:
+        raise InvalidRequest(
+            f"The variables from `tpu-discovery exec` are unusable ({error}). "
+            f"Give a TPU's name, or unset {PROCESS_COUNT} and {PROCESS_ID}."
+        ) from None
+
+
+def amendments(
+    environ: Mapping[str, str], rank: int | None, coordinator_port: int | None, megascale_port: int | None
+) -> dict[str, str]:
+    """The variables that a program's own arguments change in what was handed over."""
+    handed, inherited = read_process(environ), Inherited(environ)
+    own_rank = handed.process_id // max(inherited.hosts(HOSTNAMES)[1], 1)
+    if rank is not None and rank != own_rank:
+        raise Ambiguous(
+            f"rank is {rank!r:.80}, but `tpu-discovery exec` started this process as rank {own_rank}. "
+            "Give the rank to `exec` alone."
+        )
+    changed = {}
+    if coordinator_port:
+        changed[COORDINATOR] = join_endpoint(host_of(handed.coordinator), coordinator_port)
+    if megascale_port and inherited.text(MEGASCALE_PORT):
+        changed[MEGASCALE_PORT] = str(megascale_port)
+        changed[MEGASCALE_COORDINATOR] = inherited.endpoint(MEGASCALE_COORDINATOR)[0]
+    return changed
+
+
+def _read(variables: Mapping[str, str]) -> Process:
+    if missing := [name for name in (COORDINATOR, PROCESS_COUNT, PROCESS_ID) if not variables.get(name)]:
+        raise ValueError(f"{missing[0]} is not set")
+    if split_endpoint(variables[COORDINATOR])[1] is None:
+        raise ValueError(f"{COORDINATOR} has no port")
+    count, own = variables[PROCESS_COUNT], variables[PROCESS_ID]
+    if not all(re.fullmatch(r"[0-9]{1,9}", each) for each in (count, own)) or int(own) >= int(count):
+        raise ValueError(f"there is no process {own!r:.40} of {count!r:.40}")
+    return Process(variables[COORDINATOR], int(count), int(own))

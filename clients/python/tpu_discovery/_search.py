@@ -1,0 +1,227 @@
+"""Which TPU a launch is for: the one that is named, or else the whole job that this machine is part of."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+from collections.abc import Sequence
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
+
+from ._environment import Environment, Unusable
+from ._errors import Ambiguous, Denied, DiscoveryError, Gone, NotFound, NotReady, Unavailable
+from ._frameworks import SLICE_COUNT
+from ._inherited import Inherited
+from ._machine import Machine
+from ._options import ALLOWANCES, Options
+from ._ranks import GIVE_RANK
+from ._resolver import BUSY, Outcome, Resolver, is_busy, no_fallback
+from ._results import Resolution
+from ._subjects import with_defaults
+from ._targets import Target, is_literal, name_text, narrow, parse_target
+
+if TYPE_CHECKING:
+    from ._polling import Poll
+
+T = TypeVar("T")
+
+_TURN = 10.0  # seconds for which one question is waited on, before the other is asked again
+
+
+class Found(NamedTuple):
+    tpu: Resolution
+    options: Options  # with the place where it was found
+    hosts: list[str]  # the internal ones: an external address is on no interface of its machine
+    located: Target | None  # what `/whoami` said, if it was asked
+    other_tpu: str | None  # an inherited name that the service knows, but not as part of this job
+
+
+class Search:
+    """For one launch. `as_worker` says that a Kubernetes slice must have this pod among its workers."""
+
+    def __init__(self, resolver: Resolver, options: Options, machine: Machine, *, as_worker: bool) -> None:
+        self._resolver = resolver
+        self._service = resolver.service
+        self._options = options
+        self._machine = machine
+        self._as_worker = as_worker
+        self._environment = Environment(os.environ)
+        self._inherited = Inherited(os.environ)
+        self._in_multislice = (self._inherited.number(SLICE_COUNT) or 1) > 1
+        self._whereabouts: Target | None = None
+        self._listed_hint: Target | None = None
+        self._internal_hosts: dict[Resolution, list[str]] = {}
+
+    def find(self, name: str | Sequence[str] | None) -> Found:
+        text = name_text(name)
+        if is_literal(text) if text else self._environment.lists_endpoints():
+            tpu = self._resolver.resolve(text, self._options)
+        elif text:
+            target = parse_target(text)
+            self._options = narrow(self._options, target)
+            tpu = self._resolver.ask(target, self._options, partial(self._for_name, target), self._objection)
+        else:
+            tpu = self._own_job()
+        hint, names = self._listed_hint, {tpu.name, tpu._facts.group, *(each["name"] for each in tpu.slices)}
+        other = hint.name if hint and not names.issuperset(hint.names) else None
+        return Found(tpu, self._options, self._hosts(tpu), self._whereabouts, other)
+
+    def _own_job(self) -> Resolution:
+        """Ask by the inherited name, whose URL a whole slice shares, and by address if that leaves doubt."""
+        hint = self._environment.hint()
+        if self._inherited.confines_to_one_host():  # then the health of the other hosts does not matter
+            self._options = self._options._replace(allow=",".join(ALLOWANCES))
+        by_name = self._service.poll(hint, with_defaults(self._options, hint)) if hint else None
+        by_address = self._service.poll_whoami(self._options._replace(fresh=None) if hint else self._options)
+        named = _outcome(by_name, self._resolver.deadline) if by_name else None
+        if hint and isinstance(named, Resolution) and self._needs_no_whoami(named):
+            return self._whole(hint, named)
+        located: Target | DiscoveryError
+        if isinstance(named, Unavailable) and (is_busy(named) or not named.problem):
+            located = named  # a second question would fare no better, and double the time to fall back
+        else:
+            located = _outcome(by_address, self._resolver.deadline)
+        outcome = self._choose(hint, named, located)
+        if isinstance(outcome, DiscoveryError):
+            outcome = self._for_no_name(hint, named, located, outcome)
+        while isinstance(outcome, DiscoveryError):
+            self._resolver.outlast(_with_no_name(outcome))
+            named, located = self._ask_again(by_name, by_address, named)
+            outcome = self._choose(hint, named, located)
+        return outcome
+
+    def _needs_no_whoami(self, named: Resolution) -> bool:
+        """A service that gives fresh answers also tells a slice's group."""
+        holds_machine = not set(self._machine.addresses).isdisjoint(self._hosts(named))
+        return holds_machine and (named._facts.fresh or len(named.slices) > 1 or bool(named._facts.group))
+
+    def _ask_again(
+        self, by_name: Poll[Resolution] | None, by_address: Poll[Target], named: Outcome | None
+    ) -> tuple[Outcome | None, Target | DiscoveryError]:
+        if by_name is None:
+            return None, _outcome(by_address, self._resolver.deadline)
+        by_name.fresh = by_name.fresh if by_name.fresh == "insist" else None
+        turn = min(self._resolver.deadline, time.monotonic() + _TURN)
+        if isinstance(named, (NotReady, Resolution)):
+            return _outcome(by_name, turn), _outcome(by_address, 0)
+        located = _outcome(by_address, turn)
+        return _outcome(by_name, 0), located
+
+    def _choose(
+        self, hint: Target | None, named: Outcome | None, located: Target | DiscoveryError
+    ) -> Outcome:
+        self._listed_hint = hint if isinstance(named, (Resolution, NotReady, Gone)) else None
+        if isinstance(located, Target):
+            self._whereabouts = located
+            if not (hint and named and located.name in hint.names):
+                return self._located(located)
+        elif _is_one_slice(located) and self._in_multislice:
+            return self._located(Target((str(located.problem["name"]),)))
+        elif _is_one_slice(located) or isinstance(located, NotReady) or named is None:
+            return located
+        elif isinstance(named, NotFound):
+            return type(located)(f"{named} {located}", code=located.code, problem=located.problem)
+        if hint and isinstance(named, Resolution):
+            return self._objection(named) or self._whole(hint, named)
+        if isinstance(located, Target) and hint and len(hint.names) == 1:
+            return self._located(located)  # the name alone may be ambiguous, or mean a twin
+        return named
+
+    def _located(self, target: Target, own_slice: Resolution | None = None) -> Resolution:
+        self._options = with_defaults(self._options, target)
+        review = partial(self._for_located, target, own_slice)
+        return self._resolver.ask_next(target, self._options, review, self._objection)
+
+    def _whole(self, hint: Target, named: Resolution) -> Resolution:
+        self._options = with_defaults(self._options, hint)
+        return self._located(Target((named._facts.group,)), named) if named._facts.group else named
+
+    def _objection(self, tpu: Resolution) -> NotFound | None:
+        """A pod that replaces a worker, or is left over from an earlier one, has a worker's variables too."""
+        if not self._as_worker or self._machine.matches(self._hosts(tpu)) or not self._has_pods(tpu):
+            return None
+        return NotFound(
+            f"This pod ({self._machine}) has the address of no worker of {tpu.name!r} ({tpu.hosts[0]}, ...). "
+            f"Run this in one of its pods, with --wait if the pod is new, or {GIVE_RANK}."
+        )
+
+    def _has_pods(self, tpu: Resolution) -> bool:
+        if tpu._facts.namespace or tpu._facts.fresh:
+            return tpu._facts.namespace is not None
+        try:  # the first release says so only in a description
+            first = Target(tuple(each["name"] for each in tpu.slices[:1]))
+            return bool(first.names and self._service.describe(first, self._options).get("namespace"))
+        except DiscoveryError:
+            return False
+
+    def _hosts(self, tpu: Resolution) -> list[str]:
+        if self._options.network != "external" or tpu.origin != "service":
+            return tpu.hosts
+        if tpu not in self._internal_hosts:
+            internal = self._options._replace(network=None, generation=tpu.generation, fresh=None)
+            self._internal_hosts[tpu] = self._service.resolve(parse_target(tpu.name or ""), internal).hosts
+        return self._internal_hosts[tpu]
+
+    def _for_name(self, target: Target, error: DiscoveryError) -> Outcome:
+        if self._resolver.fallback and isinstance(error, Unavailable):
+            with contextlib.suppress(Unusable):
+                if self._environment.is_own_slice(target.name) and not self._environment.lists_endpoints():
+                    return self._own_slice(target, error)
+        return self._resolver.fall_back(target, self._options, error)
+
+    def _for_located(self, target: Target, own_slice: Resolution | None, error: DiscoveryError) -> Outcome:
+        """The service knows of this job, so only variables that describe all of it may stand in."""
+        if isinstance(error, NotReady):
+            # A platform starts its pods one by one, with the whole job in their variables.
+            whole = self._in_multislice or error.problem.get("name") == target.name
+            starts = whole and not (self._resolver.waits or self._environment.hint())
+            return self._own_slice(target, error) if starts else error
+        if self._in_multislice and self._resolver.fallback and isinstance(error, (NotFound, Unavailable)):
+            return own_slice or self._own_slice(None, error)
+        return error
+
+    def _for_no_name(
+        self, hint: Target | None, named: Outcome | None, located: object, error: DiscoveryError
+    ) -> Outcome:
+        """The host variables answer where the service knows nothing of this machine or of the name."""
+        unknown = (NotFound, Unavailable) if hint else (NotFound, Unavailable, Ambiguous, Denied)
+        if isinstance(named, Resolution) or not isinstance(error, unknown) or _is_one_slice(located):
+            return error
+        if hint and len(hint.names) > 1:
+            return no_fallback(error, "it describes one TPU, not a list")
+        if not self._resolver.fallback and (hint or self._in_multislice):
+            return error
+        return self._own_slice(hint, error)
+
+    def _own_slice(self, target: Target | None, error: DiscoveryError) -> Outcome:
+        try:
+            variable, found = self._environment.own_slice(target and target.name, self._options)
+        except Unusable as why:
+            return no_fallback(error, str(why))
+        # A slice that this process is running on is not gone, whatever a busy service knows.
+        if is_busy(error) and (self._resolver.waits or not self._machine.matches(found.hosts)):
+            return no_fallback(error, BUSY)
+        subject = repr(target.name) if target else "this machine's slice"
+        self._resolver.listener.warn(f"Using {variable} for {subject}. {error}")
+        return found
+
+
+def _outcome(poll: Poll[T], deadline: float) -> T | DiscoveryError:
+    try:
+        return poll.next_fresh(deadline).outcome
+    except (Ambiguous, Denied) as error:
+        return error
+
+
+def _with_no_name(error: DiscoveryError) -> DiscoveryError:
+    if not isinstance(error, (NotFound, Unavailable, Ambiguous)):
+        return error
+    detail = f"No name was given, and this machine's job is not known. {error} Or give a TPU's name."
+    return type(error)(detail, code=error.code, problem=error.problem)
+
+
+def _is_one_slice(located: object) -> bool:
+    """Whether `/whoami` found this machine, in a slice whose group the service cannot list."""
+    problem = located.problem if isinstance(located, Unavailable) else {}
+    return "name" in problem and "unchecked" not in problem
