@@ -153,7 +153,6 @@ def test_options_that_the_environment_does_not_contradict_are_met(setenv, variab
         b"",
         problem(503, "unavailable"),
         problem(503, "upstream_denied"),
-        problem(404, "no_such_route"),
         reply(500, b"oops", "text/plain"),
         reply(404, b"<h1>Not Found</h1>", "text/html"),
         reply(403, {"code": "forbidden", "detail": "a gateway's JSON"}),

@@ -131,7 +131,6 @@ def test_a_slow_replica_is_still_heard_after_its_turn(serve, then):
 @pytest.mark.parametrize(
     "refusal",
     [
-        problem(404, "no_such_route"),
         problem(404, "not_found", "There is no route '/v2/tpus/demo/endpoints'."),
     ],
     ids=["now", "first release"],

@@ -45,6 +45,12 @@ def fleet(cloud, rig):
     return rig.refresh()
 
 
+def test_a_description_can_leave_out_its_workers(fleet):
+    whole = fleet.get("/tpus/train").json
+    del whole["workers"]
+    assert fleet.get("/tpus/train?workers=false").json == whole
+
+
 def test_the_description(fleet):
     described = fleet.get("/tpus/train").json
     assert described.pop("generation") == fleet.get("/tpus/train/endpoints").json["generation"]

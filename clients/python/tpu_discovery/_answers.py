@@ -163,8 +163,7 @@ def _problem(document: Any, reply: Reply) -> DiscoveryError:
     if media_type != "application/problem+json" or reply.status < 400:
         raise ValueError("not a problem")
     code, detail = _member(document, "code", str), _member(document, "detail", str)
-    # The second is how the first release says it.
-    if code == "no_such_route" or (code == NotFound.code and detail.startswith("There is no route")):
+    if code == NotFound.code and detail.startswith("There is no route"):
         fix = "Check the URL (TPU_DISCOVERY_URL): its path must be the service's prefix, or empty."
         raise NoAnswer("has no such route", Unavailable(fix))
     return _error_class(code, reply)(printable(detail[:_LONGEST_DETAIL]), code=code, problem=document)

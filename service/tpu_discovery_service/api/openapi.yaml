@@ -59,6 +59,10 @@ paths:
         - $ref: "#/components/parameters/wait"
         - $ref: "#/components/parameters/fresh"
         - $ref: "#/components/parameters/If-None-Match"
+        - name: workers
+          in: query
+          description: "`false` leaves out `workers`, which is most of a large job's description."
+          schema: {type: string, enum: ["true", "false"], default: "true"}
       responses:
         "200":
           description: The description. A gone or stopped TPU shows no address.
@@ -792,7 +796,6 @@ components:
       allOf:
         - $ref: "#/components/schemas/Summary"
         - type: object
-          required: [workers]
           properties:
             workers:
               type: array

@@ -100,7 +100,7 @@ def _from_flask(error: HTTPException) -> Response:
         detail = "The TPU's name is empty or has a slash. Give the short name, as in /tpus/NAME/master."
         return problem(400, "invalid_request", detail)
     if isinstance(error, NotFound):
-        detail = (
+        detail = (  # by its first words, clients tell this from "no such TPU"
             f"There is no route {request.path[:200]!r}. Try /tpus/NAME/master; /openapi.json lists them all."
         )
         return problem(404, "not_found", detail)

@@ -51,9 +51,10 @@ def blueprint(refresher: Refresher, resolver: Resolver) -> Blueprint:
 
     @routes.get("/tpus/<name>")
     def describe(name: str) -> Response:
-        wanted, place = names(name), Query(*PLACE, *HOLD).place()
+        wanted, query = names(name), Query(*PLACE, *HOLD, "workers")
+        place, brief = query.place(), query.choice("workers", ("true", "false")) == "false"
         found = ask(refresher, lambda snapshot, now: look_up(snapshot, now, wanted, place), place, wanted)
-        return jsonify(description(found))
+        return jsonify(summary(found) if brief else description(found))
 
     @routes.get("/tpus/<name>/master")
     def master(name: str) -> Response:
