@@ -3,15 +3,23 @@
 The tests play the scheduler and the kubelet, and make a JobSet's Jobs as its controller would.
 """
 
+import contextlib
+import itertools
+import signal
+import subprocess
+import time
+
 import pytest
 
 from tests.interop import kube_objects as kube
+from tests.interop.cluster import Job, variables
 from tests.interop.kube import ApiServer
 from tests.interop.kube_objects import LWS
-from tests.running import Service, eventually
+from tests.running import COMMAND, Service, eventually
 from tpu_discovery_service.sources.kubernetes import cluster_sources
 
 DISRUPTED = [{"type": "DisruptionTarget", "status": "True", "reason": "TerminationByKubelet"}]
+ME = "127.0.0.1"  # the address of a pod that runs a real client
 HALVES = [kube.container("c0", 2), kube.container("c1", 2)]
 
 
@@ -34,7 +42,7 @@ class Namespace(kube.Namespace):
             self.api.call(
                 "POST", f"{pods}/{name}/binding", {"metadata": {"name": name}, "target": {"name": node}}
             )
-            self.report(f"{pods}/{name}", "Running", podIP=f"192.0.2.{host}")
+            self.report(f"{pods}/{name}", "Running", podIP=host if host == ME else f"192.0.2.{host}")
         return [f"{pods}/{name}" for name in names]
 
     def report(self, pod, phase, **more):
@@ -290,3 +298,121 @@ def test_a_stateful_set_replaces_a_worker_of_a_leader_worker_set(here):
     old, new = (each["workers"][1]["pod"] for each in (before, after))
     assert (new["name"], new["uid"] == old["uid"]) == ("serve-0-2", False)
     assert after["generation"] != before["generation"]
+
+
+@pytest.fixture
+def launch(here, kubeconfig, tmp_path):
+    """Start the client in the pod at ME. Its service sees this test's pods alone."""
+    numbers = itertools.count()
+    with contextlib.ExitStack() as stack:
+        here.service = stack.enter_context(
+            Service("--kubeconfig", kubeconfig, "--namespace", here.name, "--refresh", 1)
+        )
+
+        def start(*arguments, **added):
+            env = variables(TPU_DISCOVERY_URL=here.service.url, **added)
+            job = Job([COMMAND, *arguments], env, tmp_path / str(next(numbers)))
+            stack.callback(job.stop)
+            return job
+
+        yield start
+
+
+def supervised(here, launch, name):
+    """A job that gives no name, and runs until it is stopped."""
+    here.described(name, status="ready")
+    script = "echo size $TPU_DISCOVERY_PROCESS_COUNT; exec sleep 600"
+    job = launch("exec", "--framework", "jax", "--stop-on-loss", "--", "sh", "-c", script)
+    job.says("size 4")
+    # A client takes no loss from a listing that is older than its job, and a quiet watch looks old.
+    started = time.monotonic()
+    eventually(lambda: int(here.get(f"/tpus/{name}").headers["Age"]) + 1 < time.monotonic() - started)
+    return job
+
+
+def assert_runs_on(job):
+    """A loss reaches a job within a fraction of this time."""
+    with pytest.raises(subprocess.TimeoutExpired):
+        job.process.wait(3)
+
+
+def test_a_supervised_job_outlives_a_pod_that_succeeds_but_not_one_that_fails(here, launch):
+    # With a retry left, the Job does not itself stop the other pods.
+    _, pods = here.job("train", ME, 11, 12, 13, backoffLimit=1)
+    job = supervised(here, launch, "train")
+    here.report(pods[3], "Succeeded")
+    here.described("train", reason="worker 3 has finished")
+    assert_runs_on(job)
+    here.remove(pods[3])
+    assert_runs_on(job)
+    here.report(pods[1], "Failed")
+    job.ends(5)
+
+
+def test_a_supervised_job_outlives_a_slice_that_completes_but_not_a_failure(here, launch):
+    whole, [(_, own), (other, pods)] = two_slices(here, ME, 11, 12, 13, backoffLimit=1)
+    job = supervised(here, launch, "ms")
+    for pod in pods:
+        here.report(pod, "Succeeded")
+    eventually(lambda: here.counted(other) == "0,1")
+    assert_runs_on(job)
+    here.patch(whole, {"status": {"replicatedJobsStatus": [{"name": "slice-job", "succeeded": 1}]}})
+    here.api.call("DELETE", here.api.path(other, here.name) + "?propagationPolicy=Background")
+    assert_runs_on(job)
+    here.report(own[1], "Failed")
+    job.ends(5)
+
+
+def test_a_supervised_job_stops_when_a_pod_was_replaced_while_it_could_not_look(here, launch):
+    made, pods = here.job("train", ME, 11, 12, 13, backoffLimit=1)
+    job = supervised(here, launch, "train")
+    job.process.send_signal(signal.SIGSTOP)
+    try:
+        here.remove(pods[2])
+        here.run(made, 12)
+        here.described("train", status="ready")
+    finally:
+        job.process.send_signal(signal.SIGCONT)
+    job.ends(5)
+
+
+def test_a_supervised_job_stops_when_another_slice_exits_with_0_on_preemption(here, launch):
+    _, [_, (_, pods)] = two_slices(here, ME, 11, 12, 13)
+    job = supervised(here, launch, "ms")
+    for pod in pods:
+        here.report(pod, "Succeeded", conditions=DISRUPTED)
+    job.ends(5)
+
+
+@pytest.mark.parametrize("worker", [0, 1])
+def test_each_of_two_containers_keeps_its_own_id(here, launch, worker):
+    template = kube.template(containers=HALVES, selector={}, hostNetwork=True)
+    here.job("iron", *([ME, 11] if worker == 0 else [11, ME]), template=template)
+    here.described("iron", status="ready")
+    hosts = [f"iron-{index}.iron" for index in (0, 0, 1, 1)]
+    given = {
+        "TPU_WORKER_HOSTNAMES": ",".join(hosts),
+        "TPU_PROCESS_ADDRESSES": ",".join(f"{host}:{8471 + n % 2}" for n, host in enumerate(hosts)),
+    }
+    script = "echo $TPU_DISCOVERY_PROCESS_ID $TPU_DISCOVERY_PROCESS_COUNT $TPU_WORKER_ID"
+    for own in (2 * worker, 2 * worker + 1):
+        job = launch("exec", "--framework", "jax", "--", "sh", "-c", script, TPU_WORKER_ID=str(own), **given)
+        assert job.ends() == f"{own} 4 {own}\n"
+
+
+def test_a_pod_that_is_no_worker_gets_no_rank(here, launch):
+    two_slices(here, 11, 12, 13, 14)
+    here.described("ms", status="ready")
+    job = launch("exec", "ms", "--framework", "jax", "--", "echo", "started", TPU_WORKER_ID="0")
+    assert job.process.wait(60) != 0
+    assert (job.output, "--rank" in job.errors) == ("", True), job.errors
+
+
+def test_a_ray_pod_that_gives_no_name_starts_as_part_of_its_group(here, launch):
+    cluster = here.apply(kube.ray_cluster("rm", "tpu-group", 2, replicas=2))
+    for rank, address in enumerate(["192.0.2.11", "192.0.2.12", ME, "192.0.2.14"]):
+        kube.start_pod(here.api, here.name, kube.ray_pod(cluster, rank // 2, rank % 2, selector={}), address)
+    here.described("rm-tpu-group", status="ready")
+    script = "echo $TPU_DISCOVERY_PROCESS_ID $TPU_DISCOVERY_PROCESS_COUNT $MEGASCALE_SLICE_ID"
+    inherited = {"TPU_NAME": "tpu-group-1", "TPU_WORKER_ID": "0"}
+    assert launch("exec", "--framework", "jax", "--", "sh", "-c", script, **inherited).ends() == "2 4 1\n"
