@@ -146,15 +146,8 @@ class _Basis:
     def _adopt(self, verdict: _Verdict, snapshot: Snapshot, now: float) -> None:
         self._exact = verdict.key == self._key and verdict.hints == self._hints
         self._serial = snapshot.serial
-        since = read_at = stale_at = math.inf
-        for position in verdict.positions:
-            state = snapshot.states[position]
-            if listing := state.listing:
-                since, read_at = min(since, listing.started), min(read_at, listing.started + listing.lag)
-                stale_at = min(stale_at, snapshot.stale_at(state))
-            # The front reads its clock before the snapshot, so a failure may seem to lie just ahead.
-            if state.failure:
-                stale_at = min(stale_at, now)
+        started, read_at, stale_at, failing = snapshot.times(verdict.positions)
+        if failing:  # the front reads its clock before the snapshot, so a failure may seem to lie just ahead
+            stale_at = min(stale_at, now)
         until = min(verdict.until, snapshot.next_change(now))
-        miss = bool(verdict.missed_in)
-        self.latest = Standing(None if since == math.inf else since, read_at, stale_at, until, miss)
+        self.latest = Standing(started, read_at, stale_at, until, bool(verdict.missed_in))

@@ -5,7 +5,7 @@ from bisect import bisect_right
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from . import precedence
 from .listing import Listing, ScopeState
@@ -27,6 +27,13 @@ class Timing:
         return 3 * self.refresh + self.deadline
 
 
+class Times(NamedTuple):
+    started: float | None
+    read_at: float
+    stale_at: float
+    failing: bool
+
+
 @dataclass(frozen=True)
 class Snapshot:
     states: tuple[ScopeState, ...]
@@ -38,6 +45,7 @@ class Snapshot:
     steady_until: float = math.inf
     memo: dict[Hashable, Any] = field(default_factory=dict, repr=False, compare=False)
     """For work that many askers share. It goes with the snapshot."""
+    _times: dict[tuple[int, ...], Times] = field(default_factory=dict, repr=False, compare=False)
 
     def after(self, start: int, count: int, states: tuple[ScopeState, ...], now: float) -> "Snapshot":
         """The next snapshot, with `states` in place of `count` states from position `start`."""
@@ -58,7 +66,20 @@ class Snapshot:
 
     def positions(self, states: Iterable[ScopeState]) -> tuple[int, ...]:
         """Where the states are in `states`, as their successors will be in every snapshot of this version."""
-        return tuple([self._positions[id(state)] for state in states])
+        return tuple(sorted(set(map(self._positions.__getitem__, map(id, states)))))
+
+    def times(self, positions: tuple[int, ...]) -> Times:
+        """The earliest of each time, among the states at these positions."""
+        if (times := self._times.get(positions)) is None:
+            states = [self.states[position] for position in positions]
+            listed = [(state, state.listing) for state in states if state.listing]
+            times = self._times[positions] = Times(
+                started=min((listing.started for _, listing in listed), default=None),
+                read_at=min((listing.started + listing.lag for _, listing in listed), default=math.inf),
+                stale_at=min((self.stale_at(state) for state, _ in listed), default=math.inf),
+                failing=any(state.failure for state in states),
+            )
+        return times
 
     def near(self, tpu: Tpu) -> list[ScopeState]:
         """The scopes of the TPU's project, and those of no project, in which files keep their order."""

@@ -62,9 +62,9 @@ class _Directory:
         if len(matches) != 1:
             return self._no_single(" or ".join(addresses), [match[1:] for match in matches.values()])
         ((state, tpu, worker),) = matches.values()
-        if not snapshot.fresh(state, now):
-            return Finding(refusals.unreadable(" or ".join(addresses), [state]), rests_on=[state])
         if id(tpu) not in self._first_workers:
+            if not snapshot.fresh(state, now):
+                return Finding(refusals.unreadable(" or ".join(addresses), [state]), rests_on=[state])
             self._first_workers |= _first_workers(snapshot, now, state, tpu)
         first, states = self._first_workers[id(tpu)]
         if isinstance(first, Refusal):

@@ -4,10 +4,9 @@ import functools
 import hashlib
 import json
 import math
-import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from http import HTTPStatus
+from http.client import responses
 
 from .contract import Basis, Standing
 from .request import Request
@@ -22,7 +21,6 @@ PerHost = Callable[[Mapping[str, list[str]], str], "Answer | None"]
 
 _AGE = b"Age: %d\r\nCache-Status: tpu-discovery; hit; ttl=%d\r\n"
 _NOT_MODIFIED = b"HTTP/1.1 304 Not Modified\r\nCache-Control: no-cache\r\nETag: %s\r\n"
-_TAG = re.compile(rb'"[^"]*"|\*')
 _JSON = json.JSONEncoder(separators=(",", ":"))
 
 
@@ -104,10 +102,8 @@ class Answer:
 
     def matches(self, request: Request) -> bool:
         """RFC 9110's weak comparison with If-None-Match."""
-        given = request.headers.get(b"if-none-match")
-        if given is None or given == self.etag:
-            return given is not None
-        return any(tag == self.etag or (tag == b"*" and self.status == 200) for tag in _TAG.findall(given))
+        given = request.headers.get(b"if-none-match", b"")
+        return self.etag in given or (self.status == 200 and given.strip() == b"*")  # a tag has its quotes
 
     def reply(self, request: Request, now: float, lines: bytes, *, unchanged: bool) -> Reply:
         """`lines` are more headers."""
@@ -124,7 +120,7 @@ class Answer:
 def _start(status: int, headers: Headers) -> bytes:
     fixed = (("X-Content-Type-Options", "nosniff"), ("Cache-Control", "no-cache"))
     lines = "".join(f"{name}: {value}\r\n" for name, value in (*headers, *fixed))
-    return f"HTTP/1.1 {status} {HTTPStatus(status).phrase}\r\n{lines}".encode("latin-1")
+    return f"HTTP/1.1 {status} {responses[status]}\r\n{lines}".encode("latin-1")
 
 
 def json_body(document: object) -> bytes:
@@ -133,7 +129,7 @@ def json_body(document: object) -> bytes:
 
 def problem_body(status: int, code: str, detail: str, **members: object) -> bytes:
     """An RFC 9457 error."""
-    title = HTTPStatus(status).phrase
+    title = responses[status]
     fields = {"type": "about:blank", "title": title, "status": status, "code": code, "detail": detail}
     return json_body(fields | members)
 
