@@ -71,7 +71,9 @@ def watch(route: str, count: int) -> tuple[float, ...]:
         job.replica.await_rest()
         idle = _idle(job.replica)
         with bystander(job.replica.url, [jobs.UNCACHED, "/healthz"]) as second:
-            replies, lost, lost_cpu = tell(job.preempt)
+            # One slice ends the job, but /whoami changes only for the hosts of a slice that is gone.
+            slices = 1 if route == "/env" else count // jobs.HOSTS_PER_SLICE
+            replies, lost, lost_cpu = tell(partial(job.preempt, slices))
         assert all(reply.startswith(_LOST[route]) for reply in replies)
         peak, shared_cpu = job.replica.peak_megabytes(), _shared_cpu(job, hosts)
         longest = (max(first[each], second[each]) for each in first)

@@ -39,8 +39,8 @@ class Job:
                 multisliceNode=True,
             )
 
-    def preempt(self) -> None:
-        for index in range(len(self.hosts) // HOSTS_PER_SLICE):
+    def preempt(self, slices: int) -> None:
+        for index in range(slices):
             self.emulator.cloud.preempt(f"{_PARENT}/nodes/{NAME}-{index}")
 
     @contextmanager

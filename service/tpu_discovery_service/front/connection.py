@@ -4,17 +4,16 @@ The service only reads, so a request is a head, and any body is dropped.
 """
 
 import asyncio
-import logging
 import math
+from functools import partial
 from typing import cast
 
 import httptools
 
 from .answer import Reply, problem
 from .crowd import Crowd
+from .front import Call
 from .request import CLOSE, HEADERS, KEEP_ALIVE, Request
-
-_log = logging.getLogger(__name__)
 
 MAX_REQUEST_BYTES = 64 * 1024  # URL, headers and body, with those of any requests queued before it
 _BULKY = 4096
@@ -35,7 +34,7 @@ class Connection(asyncio.Protocol):
         self._bulky = False
         self._queue: list[Request] = []
         self._current: Request | None = None
-        self._task: asyncio.Task[None] | None = None
+        self._task: asyncio.Task[None] | Call | None = None
         self._blocked = False
         self._used = False
         self._ending = False
@@ -157,14 +156,10 @@ class Connection(asyncio.Protocol):
                 self._task = asyncio.get_running_loop().create_task(self._answer(request))
 
     async def _answer(self, request: Request) -> None:
-        front = self._crowd.front
-        try:
-            reply = await front.in_time(request)
-        except Exception:
-            _log.exception("Unexpected error while answering a request")
-            reply = front.refuse(
-                request, problem(500, "internal", "The service failed. Its log has the details.")
-            )
+        if held := await self._crowd.front.in_time(request, partial(self._answered, request)):
+            self._task = held
+
+    def _answered(self, request: Request, reply: Reply) -> None:
         self._task = self._current = None
         self._send(request, reply)
         self._work()

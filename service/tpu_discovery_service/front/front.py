@@ -1,17 +1,22 @@
 """From a request to its reply."""
 
 import asyncio
+import logging
 from collections.abc import Callable
 from email.utils import formatdate
+from functools import partial
 from wsgiref.types import WSGIApplication
 
 from .answer import Answer, Reply, problem, too_many
 from .answers import READS, Answers
+from .contract import Epoch
 from .metrics import RequestMetrics
 from .policy import Policy
 from .render import Renderer
 from .request import CLOSE, Request, Url, seconds
-from .waiters import Waiters
+from .waiters import Test, Waiter, Waiters
+
+_log = logging.getLogger(__name__)
 
 # Seconds that a request waits for an early refresh, unless it gives a time of its own.
 MISS_PATIENCE = 1.0
@@ -19,6 +24,28 @@ PREFER_FRESH_PATIENCE = 2.0
 FRESH_PATIENCE = 5.0
 
 _FRESH_APPLIED = b"Preference-Applied: fresh\r\n"
+
+
+class Call:
+    """A request that could not be answered at once."""
+
+    __slots__ = ("_held", "arrived", "began", "request", "send", "url", "waiter", "wants_fresh")
+
+    def __init__(
+        self, request: Request, send: Callable[[Reply], None], arrived: float, held: "set[Call]"
+    ) -> None:
+        self.request, self.send, self._held = request, send, held
+        self.url = Url(request.target)
+        self.wants_fresh = self.url.fresh or _prefers_fresh(request)
+        self.arrived = arrived  # on the front's clock
+        self.began = asyncio.get_running_loop().time()
+        self.waiter: Waiter | None = None
+
+    def cancel(self) -> None:
+        """Stop waiting, as when the client has left."""
+        self._held.discard(self)
+        if self.waiter:
+            self.waiter.cancel()
 
 
 class Front:
@@ -34,9 +61,9 @@ class Front:
         self._renderer = Renderer(app, policy)
         self._answers = Answers(self._renderer, metrics, clock)
         self._waiters = Waiters()
-        self._waiting = 0  # of those, the ones that `?wait=` holds
+        self._held: set[Call] = set()
         metrics.max_waiters = policy.max_waiters
-        metrics.waiters = lambda: self._waiting
+        metrics.waiters = lambda: len(self._held)
         self.tick()
 
     def at_once(self, request: Request) -> Reply | None:
@@ -60,33 +87,24 @@ class Front:
             return None
         return self.reply(request, answer, now)
 
-    async def in_time(self, request: Request) -> Reply:
-        """The reply to a request that `at_once` left."""
-        arrived, began, url = self._clock(), asyncio.get_running_loop().time(), Url(request.target)
-        answer = await self._answer(request, url)
-        wants_fresh = url.fresh or _prefers_fresh(request)
-        if wants_fresh and answer.basis:
-            patience = url.wait or _patience(request, FRESH_PATIENCE if url.fresh else PREFER_FRESH_PATIENCE)
-            await self._waiters.until(answer.basis.ask_fresh().over, began + patience)
-            answer = await self._answer(request, url)
-        elif answer.basis and answer.standing and answer.standing.miss:
-            basis, early = answer.basis, answer.basis.ask_for_miss()
-            if not (url.wait and _holds_back(request, answer)):
-                # The TPU may have been created since the last listing.
-                patience = min(_patience(request, MISS_PATIENCE), MISS_PATIENCE)
-                await self._waiters.until(lambda: early.over() or not basis.missing(), began + patience)
-                answer = await self._answer(request, url)
-        newer_than = arrived if url.fresh else None
-        waits = bool(url.wait) and (_holds_back(request, answer) or self._too_old(answer, newer_than))
-        if waits:
-            answer = await self._wait(request, url, answer, began + (url.wait or 0), newer_than)
-        if self._too_old(answer, newer_than):
-            answer = _not_fresh(answer)
-        lines = _FRESH_APPLIED if wants_fresh and answer.basis and self._is_newer(answer, arrived) else b""
-        # Its token may have been withdrawn meanwhile. Time spent waiting for a listing is not latency.
-        answer = self._gate.refusal(request) or answer
-        start = self._clock() if waits or wants_fresh else arrived
-        return self.reply(request, answer, start, lines, waited=waits and answer.basis is not None)
+    async def in_time(self, request: Request, send: Callable[[Reply], None]) -> Call | None:
+        """Answer a request that `at_once` left, through `send`. Return its call if that is still to come."""
+        call = Call(request, send, self._clock(), self._held)
+        try:
+            answer = await self._first_answer(call)
+        except Exception:
+            answer = _internal_error()
+        if not (call.url.wait and self._wake_test(call, answer)):
+            self._finish(call, answer)
+        elif len(self._held) >= self._max_waiters:
+            request.connection = CLOSE  # frees its descriptor
+            detail = f"{self._max_waiters} requests are waiting already. Try again, or raise --max-waiters."
+            self._finish(call, too_many(detail))
+        else:
+            self._held.add(call)
+            self._hold(call, answer)
+            return call
+        return None
 
     def reply(
         self, request: Request, answer: Answer, arrived: float, lines: bytes = b"", *, waited: bool = False
@@ -120,6 +138,25 @@ class Front:
     def close(self) -> None:
         self._renderer.close()
 
+    async def _first_answer(self, call: Call) -> Answer:
+        """After an early refresh, if the request asks for a fresh answer or is a miss."""
+        request, url = call.request, call.url
+        answer = await self._answer(request, url)
+        if (basis := answer.basis) is None:
+            return answer
+        if call.wants_fresh:
+            patience = url.wait or _patience(request, FRESH_PATIENCE if url.fresh else PREFER_FRESH_PATIENCE)
+            await self._waiters.until(basis.ask_fresh().over, call.began + patience)
+        elif answer.standing and answer.standing.miss:  # the TPU may have been created since the last listing
+            early = basis.ask_for_miss()
+            if url.wait and _holds_back(request, answer):
+                return answer
+            patience = min(_patience(request, MISS_PATIENCE), MISS_PATIENCE)
+            await self._waiters.until(lambda: early.over() or not basis.missing(), call.began + patience)
+        else:
+            return answer
+        return await self._answer(request, url)
+
     async def _answer(self, request: Request, url: Url) -> Answer:
         answer = await self._answers.get(request, url.shared)
         if answer.per_host:
@@ -135,48 +172,53 @@ class Front:
             answer.standing = shared.standing
         return answer or shared
 
-    async def _wait(
-        self, request: Request, url: Url, answer: Answer, deadline: float, newer_than: float | None
-    ) -> Answer:
-        if self._waiting >= self._max_waiters:
-            request.connection = CLOSE  # frees its descriptor
-            detail = f"{self._max_waiters} requests are waiting already. Try again, or raise --max-waiters."
-            return too_many(detail)
-        self._waiting += 1
+    def _wake_test(self, call: Call, answer: Answer) -> tuple[Test, Epoch | None] | None:
+        """If a waiter waits for another answer than this: how to tell that there may be one."""
+        if answer.basis and _holds_back(call.request, answer):
+            return answer.basis.outdated, answer.basis.epoch
+        if self._too_old(call, answer):
+            return lambda: not (answer.holds(self._clock()) and self._too_old(call, answer)), None
+        return None
+
+    def _hold(self, call: Call, answer: Answer) -> bool:
+        if waits := self._wake_test(call, answer):
+            test, epoch = waits
+            deadline = call.began + (call.url.wait or 0)
+            call.waiter = self._waiters.add(partial(self._wake, call), test, deadline, epoch)
+        return waits is not None
+
+    async def _wake(self, call: Call, in_time: bool) -> None:
         try:
-            in_time = True
-            while in_time and (basis := answer.basis):
-                if _holds_back(request, answer):
-                    in_time = await self._waiters.until(basis.outdated, deadline, basis.epoch)
-                elif newer_than is not None and self._too_old(answer, newer_than):
-                    in_time = await self._waiters.until(self._relisted(answer, newer_than), deadline)
-                else:
-                    break
-                answer = await self._answer(request, url)
-        finally:
-            self._waiting -= 1
-        if self._waiters.released:
-            request.connection = CLOSE
-        return answer
+            answer = await self._answer(call.request, call.url)
+        except Exception:
+            answer = _internal_error()
+        if call in self._held and not (in_time and self._hold(call, answer)):
+            if self._waiters.released:
+                call.request.connection = CLOSE
+            call.cancel()
+            self._finish(call, answer, waited=True)
 
-    def _relisted(self, answer: Answer, time: float) -> Callable[[], bool]:
-        return lambda: not answer.holds(self._clock()) or self._is_newer(answer, time)
+    def _finish(self, call: Call, answer: Answer, *, waited: bool = False) -> None:
+        if self._too_old(call, answer):
+            answer = _not_fresh(answer)
+        answer = self._gate.refusal(call.request) or answer  # its token may have been withdrawn meanwhile
+        lines = _FRESH_APPLIED if call.wants_fresh and answer.basis and self._is_fresh(call, answer) else b""
+        start = self._clock() if waited or call.wants_fresh else call.arrived  # such waiting is not latency
+        call.send(self.reply(call.request, answer, start, lines, waited=waited and answer.basis is not None))
 
-    def _is_newer(self, answer: Answer, time: float) -> bool:
-        """Whether the answer is from listings that began after that time, and have not failed since."""
+    def _is_fresh(self, call: Call, answer: Answer) -> bool:
+        """Whether the answer is from listings that began after the request came, and are not stale."""
         standing = answer.standing
         if standing is None or standing.since is None:
             return answer.status < 500
-        return standing.read_at > time and self._clock() < standing.stale_at
+        return standing.read_at > call.arrived and self._clock() < standing.stale_at
 
-    def _too_old(self, answer: Answer, newer_than: float | None) -> bool:
-        return newer_than is not None and answer.status < 500 and not self._is_newer(answer, newer_than)
+    def _too_old(self, call: Call, answer: Answer) -> bool:
+        return bool(call.url.fresh) and answer.status < 500 and not self._is_fresh(call, answer)
 
 
 def _holds_back(request: Request, answer: Answer) -> bool:
     """Whether a waiter waits for another answer than this."""
-    if answer.basis is None:
-        return False
     return answer.matches(request) if b"if-none-match" in request.headers else answer.passing
 
 
@@ -196,3 +238,8 @@ def _not_fresh(answer: Answer) -> Answer:
         "Allow longer with wait=SECONDS, or leave out fresh=true to get the last listing's answer."
     )
     return problem(503, "unavailable", detail, ("Retry-After", "1"), route=answer.route)
+
+
+def _internal_error() -> Answer:
+    _log.exception("Unexpected error while answering a request")
+    return problem(500, "internal", "The service failed. Its log has the details.")

@@ -1,23 +1,49 @@
-"""Requests that are held until something comes true. They hold no thread."""
+"""Requests that are held until something comes true.
+
+They hold no thread. Nor do they hold a task or a timer each, which would double the time to wake a large job.
+"""
 
 import asyncio
+import math
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Awaitable, Callable, Coroutine, Hashable
 from dataclasses import dataclass, field
 
 from .contract import Epoch
 
 Test = Callable[[], bool]
+Wake = Callable[[bool], Awaitable[object]]
+"""Called once: with True if the test passed, and with False at the deadline or on release."""
 
-_AT_A_TIME = 100  # requests woken before other connections get a turn
-_TURN = 0.002  # seconds of checking, likewise
+_TURN = 0.002  # seconds of checking or waking, before other connections get a turn
+_TIMERS_A_SECOND = 50  # deadlines are rounded up, so that waiters share timers
+
+
+class Waiter:
+    __slots__ = ("_deadline", "_group", "_groups", "_test", "wake")
+
+    def __init__(self, wake: Wake, test: Test, groups: "dict[Test, _Group]", deadline: "_Group") -> None:
+        self.wake: Wake | None = wake
+        self._test, self._groups, self._deadline = test, groups, deadline
+        self._group = groups.setdefault(test, {})
+        self._group[self] = deadline[self] = None
+
+    def cancel(self) -> None:
+        if self.wake:
+            self.wake = None
+            del self._group[self], self._deadline[self]
+            if not self._group and self._groups.get(self._test) is self._group:
+                del self._groups[self._test]
+
+
+_Group = dict[Waiter, None]  # in order of arrival
 
 
 @dataclass
 class _Tests:
-    """Those that have one epoch, each with its waiters in order of arrival."""
+    """Those that have one epoch."""
 
-    waiters: dict[Test, dict[asyncio.Future[bool], None]] = field(default_factory=dict)
+    groups: dict[Test, _Group] = field(default_factory=dict)
     checked_at: Hashable = None
 
 
@@ -30,65 +56,86 @@ class Waiters:
     def __init__(self) -> None:
         self.released = False
         self._tests: dict[Epoch | None, _Tests] = {}
-        self._sweep: asyncio.Task[None] | None = None
-        self._sweep_wanted = False
+        self._deadlines: dict[int, _Group] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._sweeping = self._sweep_wanted = False
+        self._turn_ends = 0.0
 
-    async def until(self, test: Test, deadline: float, epoch: Epoch | None = None) -> bool:
-        """True once the test passes. False at the deadline, which is in the loop's time, or on release.
+    def add(self, wake: Wake, test: Test, deadline: float, epoch: Epoch | None = None) -> Waiter:
+        """The deadline is in the loop's time. With `epoch`, the test is run only when that changes."""
+        tick = math.ceil(deadline * _TIMERS_A_SECOND)
+        if tick not in self._deadlines:
+            self._deadlines[tick] = {}
+            asyncio.get_running_loop().call_at(tick / _TIMERS_A_SECOND, self._expire, tick)
+        tests = self._tests.get(epoch) or self._tests.setdefault(epoch, _Tests())
+        waiter = Waiter(wake, test, tests.groups, self._deadlines[tick])
+        if self.released or test():  # a refresh may have come while the answer was being rendered
+            self._start(self._wake([waiter], not self.released))
+        return waiter
 
-        With `epoch`, the test is repeated only when that gives another value.
-        """
-        loop = asyncio.get_running_loop()
-        if self.released or loop.time() >= deadline:
-            return False
-        if test():
-            return True
-        waiter: asyncio.Future[bool] = loop.create_future()
-        waiters = (self._tests.get(epoch) or self._tests.setdefault(epoch, _Tests())).waiters
-        group = waiters.setdefault(test, {})
-        group[waiter] = None
-        timer = loop.call_at(deadline, _wake, waiter, False)
+    async def until(self, test: Test, deadline: float) -> None:
+        """Return once the test passes, or at the deadline."""
+        if self.released or asyncio.get_running_loop().time() >= deadline or test():
+            return
+        over = asyncio.Event()
+
+        async def wake(_: bool) -> None:
+            over.set()
+
+        waiter = self.add(wake, test, deadline)
         try:
-            return await waiter
+            await over.wait()
         finally:
-            timer.cancel()
-            del group[waiter]
-            if not group:
-                del waiters[test]
+            waiter.cancel()
 
     def check_all(self) -> None:
         self._sweep_wanted = True
-        if (self._sweep is None or self._sweep.done()) and any(t.waiters for t in self._tests.values()):
-            self._sweep = asyncio.get_running_loop().create_task(self._sweep_while_wanted())
+        if not self._sweeping and any(tests.groups for tests in self._tests.values()):
+            self._sweeping = True
+            self._start(self._sweep())
 
     def release(self) -> None:
         self.released = True
-        for tests in self._tests.values():
-            for group in tests.waiters.values():
-                for waiter in group:
-                    _wake(waiter, False)
+        for tick in list(self._deadlines):
+            self._expire(tick)
 
-    async def _sweep_while_wanted(self) -> None:
-        while self._sweep_wanted:
-            self._sweep_wanted = False
-            for epoch, tests in list(self._tests.items()):
-                if epoch is None or (value := epoch()) != tests.checked_at:
-                    tests.checked_at = epoch and value
-                    await _check_in_turns(tests)
+    def _expire(self, tick: int) -> None:
+        for waiter in self._deadlines.pop(tick, ()):  # a task each, since their answers may differ
+            self._start(self._wake([waiter], False))
 
+    async def _sweep(self) -> None:
+        try:
+            while self._sweep_wanted:
+                self._sweep_wanted = False
+                for epoch, tests in list(self._tests.items()):
+                    if epoch is None or (value := epoch()) != tests.checked_at:
+                        tests.checked_at = epoch and value
+                        await self._check(tests)
+        finally:
+            self._sweeping = False
 
-async def _check_in_turns(tests: _Tests) -> None:
-    turn, woken = time.monotonic(), 0
-    for test, group in list(tests.waiters.items()):
-        for waiter in list(group) if group and test() else ():
-            _wake(waiter, True)
-            if (woken := woken + 1) % _AT_A_TIME == 0:
-                await asyncio.sleep(0)
-        if time.monotonic() > turn + _TURN:
-            await asyncio.sleep(0)
-            turn = time.monotonic()
+    async def _check(self, tests: _Tests) -> None:
+        for test, group in list(tests.groups.items()):
+            if group and test():
+                del tests.groups[test]
+                self._start(self._wake(list(group), True))
+            if time.monotonic() > self._turn_ends:
+                await self._give_way()
 
+    async def _wake(self, waiters: list[Waiter], passed: bool) -> None:
+        """One after another, so that the first has Flask render the answer and the rest find it kept."""
+        for index, waiter in enumerate(waiters):
+            if index and time.monotonic() > self._turn_ends:
+                await self._give_way()
+            if wake := waiter.wake:
+                waiter.cancel()
+                await wake(passed)
 
-def _wake(waiter: asyncio.Future[bool], passed: bool) -> None:
-    if not waiter.done():
-        waiter.set_result(passed)
+    async def _give_way(self) -> None:
+        await asyncio.sleep(0)
+        self._turn_ends = time.monotonic() + _TURN
+
+    def _start(self, work: Coroutine[None, None, None]) -> None:
+        task = asyncio.get_running_loop().create_task(work)
+        self._tasks.add(task)  # the loop holds only a weak reference
+        task.add_done_callback(self._tasks.discard)
