@@ -159,7 +159,7 @@ def test_options_that_the_environment_does_not_contradict_are_met(setenv, variab
         problem(404, "no_route"),
         reply(200, b"<h1>Sign in</h1>", "text/html"),
     ],
-    ids=range(10),
+    ids=range(9),
 )
 def test_an_outage_falls_back_with_one_warning(serve, setenv, caplog, behaviour):
     setenv(ONE)

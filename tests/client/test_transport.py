@@ -128,14 +128,8 @@ def test_a_slow_replica_is_still_heard_after_its_turn(serve, then):
         Client([serve(slow).url, serve(second).url], timeout=2).resolve("demo")
 
 
-@pytest.mark.parametrize(
-    "refusal",
-    [
-        problem(404, "not_found", "There is no route '/v2/tpus/demo/endpoints'."),
-    ],
-    ids=["now", "first release"],
-)
-def test_a_wrong_path_is_no_missing_tpu(serve, refusal):
+def test_a_wrong_path_is_no_missing_tpu(serve):
+    refusal = problem(404, "not_found", "There is no route '/v2/tpus/demo/endpoints'.")
     wrong = f"{serve(refusal).url}/v2"
     with pytest.raises(Unavailable, match="/v2 has no such route: Check the URL"):
         Client(wrong).resolve("demo")
