@@ -541,20 +541,39 @@ def add_external_addresses(cloud, name):
     cloud.update(name, networkEndpoints=[each | address for each in endpoints])
 
 
-@pytest.mark.parametrize("size", [2, 300], ids=["described", "listed"])
-def test_an_unused_address_is_no_loss_but_the_same_addresses_on_new_machines_are(
-    cloud, serve_cloud, job, size
-):
-    addresses = [ME, *(f"w{n}.invalid" for n in range(1, size))]
+def test_an_unused_address_is_no_loss_but_the_same_addresses_on_new_machines_are(cloud, serve_cloud, job):
+    addresses = [ME, A]
     cloud.create(node_name("train"), addresses=addresses)
     rig = serve_cloud()
     running, changes = job(rig.url, "train"), Client().watch("train")
-    assert (told(changes), "/tpus/{name}" in requests(rig.url)) == ([("ready", False)], size == 2)
+    assert told(changes) == [("ready", False)]
     add_external_addresses(cloud, node_name("train"))
     assert told(changes) == [("ready", False)]
     assert_runs_on(running)
     cloud.create(node_name("train"), addresses=addresses)
     assert (running.wait(30), told(changes)) == (5, [("replaced", True)])
+
+
+@pytest.mark.parametrize("kind", [vm, pods])
+@pytest.mark.parametrize("change", [{"uid": "new"}, {"status": Status.GONE, "state": "Failed"}], ids=str)
+def test_a_large_job_learns_of_its_end_without_the_fleet_or_its_workers(serve, monkeypatch, kind, change):
+    fleet = serve(train := kind("train", ME, *(f"w{n}.invalid" for n in range(300))))
+    described = []
+    monkeypatch.setattr("tpu_discovery_service.api.tpus.description", described.append)
+    changes = Client().watch("train")
+    assert told(changes) == [("ready", False)]
+    fleet.tpus = [replace(train, generation="new", **change)]
+    assert (next(changes).lost, described, "/tpus" in requests(fleet.url)) == (True, [], False)
+
+
+@pytest.mark.parametrize("size", [3, 300])
+def test_a_deleted_finished_pod_is_no_loss_but_a_pod_replaced_later_is(serve, job, size):
+    fleet = serve(train := pods("train", ME, *(f"w{n}.invalid" for n in range(1, size))))
+    running = job(fleet.url, "train")
+    fleet.tpus = [with_pod(train, 2, WorkerPod(PodState.FINISHED))]
+    assert_runs_on(running)
+    fleet.tpus = [with_pod(fleet.tpus[0], 1, WorkerPod(PodState.RUNNING, "new", "new"))]
+    assert running.wait(30) == 5
 
 
 @pytest.mark.parametrize("network", ["internal", "external"])

@@ -84,8 +84,12 @@ def resolution(document: Any, reply: Reply) -> Resolution:
 
 
 def description(document: Any, reply: Reply) -> Description:
-    _items(_tpu(document), "workers", dict)
-    return Description(document, age=age(reply), stale=is_stale(reply))
+    _items(document, "workers", dict)
+    return summary(document, reply)
+
+
+def summary(document: Any, reply: Reply) -> Description:
+    return Description(_tpu(document), age=age(reply), stale=is_stale(reply))
 
 
 def tpu_list(document: Any, reply: Reply) -> TpuList:

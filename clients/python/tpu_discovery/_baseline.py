@@ -22,8 +22,7 @@ _Key = tuple[str, int]  # a slice's name, and a worker's id in it
 _Entry = Mapping[str, Any]
 
 _SUCCEEDED = ("Complete", "Completed")  # the states of a workload that has finished
-# A description lists every worker, and every worker asks. Past this size, the fleet's list is the smaller.
-_MOST_DESCRIBED = 256
+_MOST_PODS = 256  # whose uids are fetched at the start: every worker asks, and a description lists them all
 
 
 class Baseline:
@@ -50,11 +49,11 @@ class Baseline:
         self._address = "external_address" if options.network == "external" else "address"
         self._slices = [name for name, _ in slices]
         self._finished: set[_Key] = set()
-        self._pods: dict[_Key, str] = {}  # their uids
-        self._summaries: dict[object, list[_Entry]] = {}  # by source, as each first described the slices
+        self._pod_uids: dict[_Key, str] = {}
+        self._accepted: dict[object, Description] = {}  # each source's last description that showed no loss
         self._name = parse_target(tpu.name or "")
         self._options = options.place._replace(allow=",".join(ALLOWANCES), generation=tpu.generation)
-        self._locate({"namespace": tpu._facts.namespace})
+        self._narrow({"namespace": tpu._facts.namespace})
         self.question: tuple[Target, Options] | None = self._name, self._options
 
     @property
@@ -67,19 +66,16 @@ class Baseline:
         return self._own is not None and self._options.namespace is not None
 
     def record(self) -> None:
-        """Note what identifies the machines, and their place, so that a twin cannot hide a loss."""
-        if self._summaries or self.question is None:
+        """Note the TPU's uid, and its place, so that a namesake elsewhere cannot hide a loss."""
+        if self._accepted or self.question is None:
             return
+        few_pods = self._options.namespace and len(self._keys) <= _MOST_PODS
         with contextlib.suppress(DiscoveryError):
-            summaries = self._listed() if len(self._keys) > _MOST_DESCRIBED else None
-            if summaries is None:
-                described = self._service.describe(*self.question)
-                if described.get("generation") != self._options.generation:
-                    return
-                summaries, self._pods = [described], _pod_uids(_workers(described))
-            self._summaries[_shared(summaries, "source")] = summaries
-            self._locate({key: _shared(summaries, key) for key in ("project", "zone", "namespace")})
-            self.question = self.question[0], self._options
+            now = (self._service.describe if few_pods else self._service.summary)(*self.question)
+            if now.get("generation") == self.generation:
+                self._accept(now)
+                self._narrow(now)
+                self.question = self.question[0], self._options
 
     def ask_by_slices(self) -> None:
         """The slices' names have the group's generation, and resolve while its request cannot be listed."""
@@ -104,18 +100,22 @@ class Baseline:
             return False
         if isinstance(error, NotFound):
             return name not in self._finished_slices()
-        ours = error.code == "gone" and error.problem.get("generation") == self._options.generation
-        if not has_pods and (ours or not self._summaries) and not self._finished:
+        if not (has_pods or self._finished) and (self.is_gone(error) or not self._accepted):
+            return True
+        summary = self._check(self._service.summary(*self.question), floor)
+        if self._ended_or_recreated(summary):
             return True
         if (now := self._describe_unfinished()) is None:
             return False
-        unchanged = now.get("generation") == self._options.generation and now["status"] != "gone"
-        if unchanged or time.monotonic() - now.age < floor - 1:
-            raise Unavailable("The replicas disagree about the TPU.")
-        if self._pods_lost(now) if has_pods else self._machines_lost(now):
+        self._check(now, floor)
+        if self._ended_or_recreated(now) or (self._pods_lost(now) if has_pods else self._machines_lost(now)):
             return True
         self.ask_by_slices()
         return False
+
+    def is_gone(self, error: DiscoveryError) -> bool:
+        """Whether the job's own generation is gone, which holds however old the listing."""
+        return error.code == "gone" and error.problem.get("generation") == self.generation
 
     def own_pod_is_terminating(self) -> bool:
         if self._own is None or not self.in_pod:
@@ -129,6 +129,13 @@ class Baseline:
             return f"worker {self._own[1]} is terminating" in (now.get("reason") or "")
         return bool(pod.get("state") == "terminating")
 
+    def _check(self, now: Description, floor: float) -> Description:
+        """Raise Unavailable if it shows no change, or may be older than the job."""
+        unchanged = now.get("generation") == self.generation and now["status"] != "gone"
+        if unchanged or time.monotonic() - now.age < floor - 1:
+            raise Unavailable("The replicas disagree about the TPU.")
+        return now
+
     def _describe_unfinished(self) -> Description | None:
         """A finished slice is gone, and would hide the addresses of the others."""
         while question := self.question:
@@ -140,6 +147,16 @@ class Baseline:
                 return now
         return None
 
+    def _ended_or_recreated(self, now: Description) -> bool:
+        """The losses that a summary can show."""
+        before = self._accepted.get(now.get("source"))
+        if before is None:
+            return False
+        if now["status"] == "gone":
+            return now.get("state") not in _SUCCEEDED
+        comparable = before.get("uid") and now.get("uid") and _slice_names(before) == _slice_names(now)
+        return bool(comparable and before["uid"] != now["uid"])
+
     def _pods_lost(self, now: Description) -> bool:
         workers, reason = _workers(now), now.get("reason") or ""
         if "uid" not in now:  # the first release tells only in words
@@ -150,56 +167,45 @@ class Baseline:
         running = {key: workers.get(key, {}) for key in self._hosts.keys() - self._finished}
         if running and not any(each.get("address") for each in running.values()):
             return True
-        if not (self._pods or self._finished) and len(self._hosts) == len(self._keys):
+        if not (self._pod_uids or self._finished) and len(self._hosts) == len(self._keys):
             return True  # nothing explains the new generation, so pods were replaced at the same addresses
-        if any(self._pod_lost(key, each) for key, each in running.items()):
-            return True
-        self._pods = {**_pod_uids(workers), **self._pods}
-        return self._accept(now)
+        return any(self._pod_lost(key, each) for key, each in running.items()) or self._accept(now)
 
     def _pod_lost(self, key: _Key, worker: _Entry) -> bool:
         pod, address = _pod(worker), worker.get("address")
-        if key in self._pods:  # a pod on a silent node shows no address
-            same = (pod.get("uid"), pod.get("state")) == (self._pods[key], "running")
+        if key in self._pod_uids:  # a pod on a silent node shows no address
+            same = (pod.get("uid"), pod.get("state")) == (self._pod_uids[key], "running")
             return not same or address not in (None, self._hosts[key])
         return bool(address != self._hosts[key])
 
     def _machines_lost(self, now: Description) -> bool:
         workers = _workers(now)
-        listed = {key: workers[key].get(self._address) for key in self._hosts if _has_address(workers, key)}
-        moved = any(host != self._hosts[key] for key, host in listed.items())
-        before = self._summaries.get(now.get("source"))
-        if before is None:
-            if moved or len(listed) < len(self._hosts):
-                # Stale marks a file that stands in for the API. The first release only names its source.
-                return not (now.stale if "uid" in now else now.get("source") == "inventory")
-            self._summaries[now.get("source")] = [now]
-            return self._accept(now)
-        after = [now] if "workers" in before[0] else self._listed()
-        shrunk = now["status"] == "ready" and len(listed) < len(self._hosts)
-        if moved or shrunk or now["status"] == "gone" or after is None or any(map(_recreated, before, after)):
+        listed = [key for key in self._hosts if workers.get(key, {}).get("address")]
+        moved = any(workers[key].get(self._address) != self._hosts[key] for key in listed)
+        missing = len(listed) < len(self._hosts)
+        before = self._accepted.get(now.get("source"))
+        if before is None and (moved or missing):
+            # Stale marks a file that stands in for the API. The first release only names its source.
+            return not (now.stale if "uid" in now else now.get("source") == "inventory")
+        if before and not (before.get("uid") and now.get("uid")) and _looks_recreated(before, now):
             return True
-        return self._accept(now)
+        return moved or (missing and now["status"] == "ready") or self._accept(now)
 
     def _accept(self, now: Description) -> bool:
-        """The job's machines now have this generation. Return False, for "no loss"."""
+        """The job's machines now have this description and generation. Return False, for "no loss"."""
+        uids = {key: uid for key, each in _workers(now).items() if (uid := _pod(each).get("uid"))}
+        self._pod_uids = {**uids, **self._pod_uids}
+        self._accepted[now.get("source")] = now
         self._options = self._options._replace(generation=now.get("generation"))
         return False
 
     def _finished_slices(self) -> set[str]:
         return set(self._slices) - {name for name, _ in self._keys - self._finished}
 
-    def _listed(self) -> list[_Entry] | None:
-        """Each slice's summary, unless one is missing or has a living twin."""
-        order = {name: index for index, name in enumerate(self._slices)}
-        tpus = self._service.tpus(self._options.place.query())
-        own = [tpu for tpu in tpus if tpu["name"] in order and tpu["status"] != "gone"]
-        own.sort(key=lambda tpu: order[tpu["name"]])
-        return list(own) if [tpu["name"] for tpu in own] == self._slices else None
-
-    def _locate(self, place: Mapping[str, Any]) -> None:
-        known = {key: value for key, value in place.items() if isinstance(value, str)}
-        self._options = self._options._replace(**known)  # type: ignore[arg-type]
+    def _narrow(self, place: _Entry) -> None:
+        """From now on, ask only in this place."""
+        known = {key: place[key] for key in ("project", "zone", "namespace") if place.get(key)}
+        self._options = self._options._replace(**known)
         if self._options.namespace:  # a slice's zone is that of its pods, and goes with them
             self._options = self._options._replace(zone=None)
 
@@ -216,35 +222,25 @@ def is_certain(refusal: DiscoveryError) -> bool:
     return all(str(scope).startswith("queued-resources:") for scope in scopes)
 
 
-def _recreated(before: _Entry, after: _Entry) -> bool:
-    if before.get("uid") and after.get("uid"):
-        return bool(before["uid"] != after["uid"])
-    # With no uid, what is left of a generation is the creation time, the workers and a hidden id.
-    only_id = "workers" in before and before["workers"] == after["workers"]
-    changed = before.get("generation") != after.get("generation")
-    return before.get("created") != after.get("created") or (only_id and changed)
+def _looks_recreated(before: Description, after: Description) -> bool:
+    """For a service that gives no uid. A generation covers the creation time, the workers and a hidden id."""
+    only_id = before.get("workers") == after["workers"] and before.get("generation") != after.get(
+        "generation"
+    )
+    return only_id or before.get("created") != after.get("created")
+
+
+def _slice_names(described: Description) -> list[str]:
+    return [each.get("name") for each in described.get("slices", ())]
 
 
 def _workers(described: Description) -> dict[_Key, _Entry]:
     try:
-        names = [each["name"] for each in described["slices"]]
-        return {(names[each["slice"]], each["worker"]): each for each in described["workers"]}
-    except (LookupError, TypeError):
+        names = _slice_names(described)
+        return {(names[each["slice"]], each["worker"]): each for each in described.get("workers", ())}
+    except (LookupError, TypeError, AttributeError):
         raise Unavailable("The service's description is malformed.") from None
-
-
-def _has_address(workers: Mapping[_Key, _Entry], key: _Key) -> bool:
-    return bool(workers.get(key, {}).get("address"))
 
 
 def _pod(worker: _Entry) -> _Entry:
     return worker.get("pod") or {}
-
-
-def _pod_uids(workers: Mapping[_Key, _Entry]) -> dict[_Key, str]:
-    return {key: _pod(each)["uid"] for key, each in workers.items() if _pod(each).get("uid")}
-
-
-def _shared(summaries: list[_Entry], key: str) -> object:
-    values = [summary.get(key) for summary in summaries]
-    return values[0] if values.count(values[0]) == len(values) else None

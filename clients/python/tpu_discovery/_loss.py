@@ -119,9 +119,7 @@ class LossWatch:
     def _is_loss(
         self, baseline: Baseline, alarm: DiscoveryError, seen: Sighting[Resolution], poll: Poll[Resolution]
     ) -> bool:
-        # A gone TPU of the job's own generation is gone, however old the listing.
-        ours = alarm.code == "gone" and alarm.problem.get("generation") == baseline.generation
-        if ours or seen.earliest >= self._floor:
+        if baseline.is_gone(alarm) or seen.earliest >= self._floor:
             with contextlib.suppress(NotFound, Unavailable):  # the TPU has changed again, or a replica lags
                 return baseline.is_loss(alarm, self._floor)
         poll.distrust(briefly=seen.latest > self._floor - 1)

@@ -239,7 +239,7 @@ def identify(
     known: Mapping[str, Any] = located._asdict() if located else {}
     if tpu.slices and not located:
         own_slice, _ = _frameworks.position(slice_sizes(tpu, worker.inherited), worker.listed_rank or 0)
-        known = resolver.service.describe(Target((tpu.slices[own_slice]["name"],)), worker.found.options)
+        known = resolver.service.summary(Target((tpu.slices[own_slice]["name"],)), worker.found.options)
     index, within = worker.position
     whole = {"name": tpu.name, "zone": known.get("zone"), "project": known.get("project")}
     return {**whole, "slice": index, "worker": within, "rank": worker.job_rank}

@@ -151,7 +151,7 @@ class Search:
             return tpu._facts.namespace is not None
         try:  # the first release says so only in a description
             first = Target(tuple(each["name"] for each in tpu.slices[:1]))
-            return bool(first.names and self._service.describe(first, self._options).get("namespace"))
+            return bool(first.names and self._service.summary(first, self._options).get("namespace"))
         except DiscoveryError:
             return False
 

@@ -7,6 +7,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from . import _answers
+from ._errors import InvalidRequest
 from ._node_pools import NodePoolList
 from ._options import Options
 from ._results import Description, Resolution, TpuList
@@ -54,6 +55,13 @@ class Service:
 
     def describe(self, target: Target, options: Options) -> Description:
         return self._get(_path(target), options.place.query(), _answers.description)
+
+    def summary(self, target: Target, options: Options) -> Description:
+        """The description without its workers, unless the service is too old to leave them out."""
+        try:
+            return self._get(_path(target), [*options.place.query(), ("workers", "false")], _answers.summary)
+        except InvalidRequest:
+            return self.describe(target, options)
 
     def tpus(self, query: list[tuple[str, str]]) -> TpuList:
         return self._get("/tpus", query, _answers.tpu_list)
