@@ -79,10 +79,15 @@ def relay(apiserver):
 
 
 @pytest.fixture
-def source(apiserver, namespace, reader, relay, tmp_path):
-    """The source itself, behind the relay, with its times shortened."""
+def pace():
+    return Pace(watch=1, silence=4, longest_pause=0.5)
+
+
+@pytest.fixture
+def source(apiserver, namespace, reader, relay, pace, tmp_path):
+    """The source itself, behind the relay."""
     kubeconfig = apiserver.kubeconfig(tmp_path / "config", reader, relay.url)
-    [source] = cluster_sources(kubeconfig, [namespace], Pace(watch=1, silence=4, longest_pause=0.5))
+    [source] = cluster_sources(kubeconfig, [namespace], pace)
     source.watch(lambda: None)
     eventually(lambda: names(source) == ["train"])
     yield source
@@ -164,6 +169,7 @@ def test_a_change_leaves_other_tpus_as_they_were(apiserver, namespace, source):
     assert source.read(30).tpus[1] is before
 
 
+@pytest.mark.parametrize("pace", [Pace(watch=60, silence=120)])  # the end of a watch also wakes it
 def test_a_heartbeat_of_a_node_wakes_nobody(apiserver, namespace, source):
     labels = kube.selector("2x2") | {"topology.kubernetes.io/zone": "us-east5-a"}
     node = apiserver.path(
@@ -179,7 +185,7 @@ def test_a_heartbeat_of_a_node_wakes_nobody(apiserver, namespace, source):
             beat = {"type": "Ready", "status": ready, "lastHeartbeatTime": f"2026-01-01T00:00:{second:02}Z"}
             apiserver.call("PATCH", f"{node}/status", {"status": {"conditions": [beat]}})
         eventually(lambda: source.read(30).tpus[0].status == "unhealthy")
-        assert len(woken) < 20  # on a busy machine, a watch that is renewed late also wakes it
+        assert len(woken) < 20
     finally:
         apiserver.call("DELETE", node)
 

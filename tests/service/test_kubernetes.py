@@ -1,19 +1,29 @@
-"""The Kubernetes source with a broken kubeconfig or server. tests/interop has the real one."""
+"""The Kubernetes source with a broken kubeconfig, or a stand-in server. tests/interop has the real one."""
 
 import json
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+from tests.interop import kube_objects as kube
 from tests.running import eventually
+from tests.service.rig import Rig
+from tpu_discovery_service.fleet.snapshot import Timing
 from tpu_discovery_service.sources import SourceError
 from tpu_discovery_service.sources.kubernetes import cluster_sources
 from tpu_discovery_service.sources.kubernetes.access import Access
+from tpu_discovery_service.sources.kubernetes.feed import Pace
 from tpu_discovery_service.sources.kubernetes.hardware import Machine
 
 CLOSED = "https://127.0.0.1:9"
 PLUGIN = {"apiVersion": "client.authentication.k8s.io/v1beta1"}
+
+
+def listing_of(fields):
+    metadata = b'"metadata": {"resourceVersion": "1", "uid": "u", %s}' % fields
+    return b'{"metadata": {"resourceVersion": "1"}, "items": [{%s, "spec": {}}]}' % metadata
 
 
 def config(cluster=None, user=None):
@@ -45,11 +55,11 @@ def path(tmp_path):
 
 @pytest.fixture
 def server():
-    """Gives every request its `reply`."""
+    """Gives every request its `reply`, which may be a function of the path."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
-            status, body = server.reply
+            status, body = server.reply(self.path) if callable(server.reply) else server.reply
             server.seen.append(self.headers)
             self.send_response(status)
             self.end_headers()
@@ -76,6 +86,7 @@ def server():
         (config(user={"auth-provider": {"name": "gcp"}}), "get-credentials"),
         (config(user={"exec": PLUGIN | {"command": "/absent/plugin"}}), "/absent/plugin"),
         (config(user={"exec": PLUGIN | {"command": "echo", "args": ["s3cret"]}}), "No token came"),
+        (config(user={"exec": PLUGIN | {"command": "printf", "args": ["s3cret\\377"]}}), "No token came"),
         (config(), f"Cannot read pods from {CLOSED}"),
     ],
 )
@@ -111,6 +122,9 @@ def test_a_kubeconfig_may_change_its_token_but_not_its_cluster(path):
         (200, b"{}", "malformed"),
         (200, b'{"metadata": {"resourceVersion": "1"}, "items": [', "malformed"),
         (200, b'{"metadata": {"resourceVersion": "1"}, "items": [{}]}', "malformed"),
+        (200, b'{"metadata": {"resourceVersion": "\xff"}, "items": []}', "malformed"),
+        (200, listing_of(b'"name": "\xff"'), "malformed"),
+        (500, b'{"message": "\xff"}', "answered 500"),
         (404, b"<html>", "answered 404"),
         (429, b'{"message": "slow down"}', "slow down"),
     ],
@@ -147,6 +161,7 @@ def test_each_namespace_is_a_scope(path):
         ("tpu-v4-podslice", "2x2x4", ("v4-32", 16, 16)),
         ("tpu-v6e-slice", "4x4", ("v6e-16", 16, 16)),
         ("tpu-v3-slice", "4x4", ("v3-32", 16, 32)),
+        ("tpu7", "2x2x1", ("tpu7-8", 4, 8)),
         ("tpu-v99", "2x2", ("tpu-v99", 4, None)),
         ("tpu-v6e-slice", None, ("tpu-v6e-slice", None, None)),
         (None, None, (None, None, None)),
@@ -155,3 +170,112 @@ def test_each_namespace_is_a_scope(path):
 def test_hardware_comes_from_labels(accelerator, topology, expected):
     found = Machine(accelerator, topology).hardware()
     assert (found.accelerator_type, found.chips, found.num_shards) == expected
+
+
+class StandIn:
+    """Objects that a server lists. Its watches say nothing, or what is in `events`, and soon end."""
+
+    def __init__(self):
+        self.objects, self.events = [], {}
+
+    def add(self, manifest, **more):
+        own = {"uid": f"uid-{len(self.objects)}", "namespace": "ml", "resourceVersion": "1"}
+        self.objects.append(manifest | {"metadata": manifest["metadata"] | own} | more)
+        return self.objects[-1]
+
+    def run(self, pod):
+        self.add(pod, status={"phase": "Running", "podIP": f"192.0.2.{len(self.objects)}"})
+
+    def reply(self, url):
+        path, _, query = url.partition("?")
+        plural = path.rpartition("/")[2]
+        if "watch=" in query:
+            time.sleep(0.1)
+            return 200, self.events.pop(plural, b"")
+        items = [each for each in self.objects if f"{each['kind'].lower()}s" == plural]
+        return 200, json.dumps({"metadata": {"resourceVersion": "1"}, "items": items}).encode()
+
+
+@pytest.fixture
+def cluster(server):
+    made = StandIn()
+    server.reply = made.reply
+    return made
+
+
+@pytest.fixture
+def rig(path, server, cluster):
+    """Not yet started. Only the source's own word makes it refresh."""
+    path.write_text(config({"server": server.url}))
+    timing = Timing(refresh=1000, deadline=30, max_stale=5000)
+    return Rig(*cluster_sources(path, [], Pace(longest_pause=0.25)), timing=timing, polling=True)
+
+
+def test_a_watch_event_that_is_not_utf_8_is_malformed(path, server, cluster):
+    server.reply = lambda url: (200, b'{"type": "\xff"}') if "watch=" in url else cluster.reply(url)
+    path.write_text(config({"server": server.url}))
+    [source] = cluster_sources(path, [])
+    source.watch(lambda: None)
+    with pytest.raises(SourceError, match="malformed") as raised:
+        eventually(lambda: not source.read(30))
+    source.close()
+    assert not raised.value.failure.denied
+
+
+def test_a_quiet_cluster_does_not_age_until_the_next_refresh(rig):
+    with rig:
+        time.sleep(3)
+        eventually(lambda: rig.get("/tpus").headers["Age"] == "0", timeout=10)
+
+
+def test_a_pod_whose_node_was_deleted_is_unhealthy(rig, cluster):
+    job = cluster.add(kube.job("train", 2))
+    for index in range(2):
+        node = cluster.add(
+            {"kind": "Node", "metadata": {"name": f"n{index}", "labels": kube.selector("2x4")}}
+        )
+        cluster.run(kube.job_pod(job, index, node=f"n{index}"))
+    with rig:
+        before = eventually(lambda: (found := rig.get("/tpus/train").json).get("status") == "ready" and found)
+        cluster.events["nodes"] = json.dumps({"type": "DELETED", "object": node}).encode()
+        eventually(lambda: rig.get("/tpus/train").json["status"] == "unhealthy", timeout=10)
+        later = cluster.add(kube.job("later", 1))
+        cluster.events["jobs"] = json.dumps({"type": "ADDED", "object": later}).encode()
+        eventually(lambda: rig.get("/tpus/later").status == 200)
+        after = rig.get("/tpus/train").json
+    assert (after["status"], after["generation"]) == ("unhealthy", before["generation"])
+    assert "worker 1 is on node n1" in after["reason"]
+
+
+@pytest.mark.parametrize(
+    ("pods", "spec", "reason"),
+    [
+        (8, {"selector": kube.selector("4x4")}, "its pods have 32 chips, but the topology 4x4 has 16"),
+        (
+            4,
+            {"annotations": {kube.SLICE_TOPOLOGY: "2x4"}},
+            "its pods have 16 chips, but the topology 2x4 has 8",
+        ),
+        (8, {"selector": kube.selector("4x4"), "env": {"MEGASCALE_NUM_SLICES": "2"}}, None),
+        (8, {"selector": kube.selector("4x4"), "env": {"TPU_HOST_BOUNDS": "1,1,1"}}, None),
+        (4, {"selector": kube.selector("2x4")}, None),  # they may share hosts of eight chips
+        (4, {"selector": kube.selector("2x2")}, None),
+    ],
+)
+def test_more_pods_than_a_slice_holds_are_noticed_without_nodes(rig, cluster, pods, spec, reason):
+    job = cluster.add(kube.job("train", pods, template=kube.template(**spec)))
+    for index in range(pods):
+        cluster.run(kube.job_pod(job, index, **spec))
+    with rig:
+        found = rig.get("/tpus/train").json
+    assert (found["state"], found["reason"]) == ("Mismatched" if reason else "Running", reason)
+
+
+@pytest.mark.parametrize(("env", "name"), [({}, "ray-tpu-1"), ({"MEGASCALE_NUM_SLICES": "2"}, None)])
+def test_the_one_ray_replica_left_by_scaling_down_runs_alone(rig, cluster, env, name):
+    ray = cluster.add(kube.ray_cluster("ray", "tpu", 2, replicas=1))
+    for index in range(2):
+        cluster.run(kube.ray_pod(ray, 1, index, env=env))
+    with rig:
+        reply = rig.get("/whoami?ip=192.0.2.2")
+    assert (reply.json["name"] if reply.status == 200 else None) == name

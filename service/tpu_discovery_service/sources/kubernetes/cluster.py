@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import httpx2
 from lightkube import ConfigError
-from msgspec import MsgspecError, Raw, json
+from msgspec import MsgspecError, Raw
 
 from .. import SourceError
 from .access import Access
-from .wire import Message, Resource
+from .wire import Message, Resource, decode
 
 _PAGE = 250  # objects; a real pod is 10 to 20 kB of JSON
 _ROLE = "Apply deploy/kubernetes/rbac.yaml, or give --namespace for each namespace that the role covers."
@@ -72,8 +72,8 @@ class Cluster:
         cursor: str | None = ""
         while cursor is not None:
             with self._get(resource, namespace, {"limit": _PAGE, "continue": cursor}) as response:
-                page = json.decode(response.read(), type=_Page)
-                objects = {json.decode(raw, type=_Header).metadata.uid: raw for raw in page.items or ()}
+                page = decode(response.read(), _Page)
+                objects = {decode(raw, _Header).metadata.uid: raw for raw in page.items or ()}
             yield page.metadata.version, objects
             cursor = page.metadata.next or None
 
@@ -84,10 +84,10 @@ class Cluster:
         query = {"watch": 1, "allowWatchBookmarks": 1, "resourceVersion": version, "timeoutSeconds": seconds}
         with self._get(resource, namespace, query) as response:
             for line in _lines(response.iter_bytes()):
-                event = json.decode(line, type=_Event)
+                event = decode(line, _Event)
                 if event.type == "ERROR":
-                    raise _refusal(resource, json.decode(event.object, type=_Status))
-                position = json.decode(event.object, type=_Header).metadata
+                    raise _refusal(resource, decode(event.object, _Status))
+                position = decode(event.object, _Header).metadata
                 yield Change(event.type, position.uid, position.resource_version, event.object)
 
     @contextmanager
@@ -143,7 +143,7 @@ def malformed(resource: Resource[Any], error: MsgspecError) -> SourceError:
 
 def _status(response: httpx2.Response) -> _Status:
     try:
-        return _Status(response.status_code, json.decode(response.read(), type=_Status).message)
+        return _Status(response.status_code, decode(response.read(), _Status).message)
     except MsgspecError:
         return _Status(response.status_code, response.reason_phrase)
 

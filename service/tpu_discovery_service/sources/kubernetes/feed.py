@@ -23,8 +23,12 @@ _log = logging.getLogger(__name__)
 class Pace:
     """In seconds."""
 
-    watch: int = 10
-    """A quiet watch looks just like a dead one, so the server is asked to end each after this long."""
+    watch: int = 4
+    """A quiet watch looks just like a dead one, so the server is asked to end each after this long.
+
+    It bounds a listing's age, and so how late a job that has just started hears of a loss. The server sends
+    a bookmark two seconds before the end, and without one a quiet watch's version would expire.
+    """
     silence: float = 20
     """A connection that has said nothing for this long is dead."""
     first_pause: float = 0.25
@@ -56,7 +60,10 @@ class Feed(Generic[Record]):
         self._stopping = threading.Event()
 
     def follow(self, changed: Callable[[], None]) -> None:
-        """The first call starts the feed."""
+        """`changed` is called when the records, the failure or `confirmed` are worth reading again.
+
+        The first call starts the feed.
+        """
         self._listeners.append(changed)
         if len(self._listeners) == 1:
             threading.Thread(target=self._run, name=f"watch {self.plural}", daemon=True).start()
@@ -125,15 +132,14 @@ class Feed(Generic[Record]):
             for uid, before in self._by_uid.items():
                 if (after := self._update(before, by_uid.get(uid))) is not None:
                     by_uid[uid] = after
-            if news := by_uid != self._by_uid:
+            if by_uid != self._by_uid:
                 self._by_uid, self._records = by_uid, None
         self._version, self.confirmed = version, as_of
         # After a failure only a watch shows that all is well again, where there is anything to watch.
-        if version is None and self.failure:
-            self._recover()
+        if version is None:
+            self.failure = None
         self.tried.set()
-        if news:
-            self._tell()
+        self._tell()
 
     def _watch(self, version: str) -> None:
         # After a failure or a slow listing, the end of a short watch shows that it has caught up.
@@ -144,9 +150,8 @@ class Feed(Generic[Record]):
             self._version, self.confirmed = change.version, time.monotonic()
             if news:
                 self._tell()
-        self.confirmed = time.monotonic()
-        if behind:
-            self._recover()
+        self.confirmed, self.failure = time.monotonic(), None
+        self._tell()
 
     def _apply(self, change: Change) -> bool:
         record = None if change.type == "DELETED" else self._resource.reduce(change.object)
@@ -170,10 +175,6 @@ class Feed(Generic[Record]):
         self.tried.set()
         if news:
             self._tell()
-
-    def _recover(self) -> None:
-        self.failure = None
-        self._tell()
 
     def _tell(self) -> None:
         for changed in self._listeners:

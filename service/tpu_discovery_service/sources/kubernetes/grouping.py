@@ -171,7 +171,11 @@ def _joined(group: str, found: Mapping[int, Slice], declared: range | None) -> I
     """
     sample = found[min(found)]
     asked = sample.shape.needs.slices
-    together = declared is not None and (sample.shape.size or 0) > 1 if asked is None else asked != 1
+    if asked is None:
+        several = declared is not None and (len(declared) > 1 or len(found) > 1)
+        together = several and (sample.shape.size or 0) > 1
+    else:
+        together = asked != 1
     first = min(declared.start if declared else 0, *found)
     numbers = range(first, max(declared.stop if declared else 0, first + (asked or 0), max(found) + 1))
     if not together or len(numbers) < 2:

@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
-from msgspec import Raw, field, json
+from msgspec import Raw, field
 
 from ...fleet.accelerators import Hardware, hardware
-from .wire import TPU, Condition, Message, Metadata, PodSpec, Resource, number
+from .wire import TPU, Condition, Message, Metadata, PodSpec, Resource, decode, number
 
 _ACCELERATOR = "cloud.google.com/gke-tpu-accelerator"
 _SLICE_TOPOLOGY = "cloud.google.com/gke-tpu-slice-topology"
@@ -23,6 +23,7 @@ _FAMILIES = {
     "tpu-v5-lite-device": ("v5litepod", 1),
     "tpu-v5-lite-podslice": ("v5litepod", 1),
     "tpu-v6e-slice": ("v6e", 1),
+    "tpu7": ("tpu7", 2),
     "tpu7x": ("tpu7x", 2),
 }
 _HOST_CHIPS = 4  # in each host of a multi-host slice, in every generation so far
@@ -149,10 +150,13 @@ class Placement:
         whole = _chips_in(topology)
         if not (whole and self.pods and self._takes_hosts_of_several(whole)) or needs.bounds == 1:
             return None
-        if chips and chips < whole and not (needs.bounds and needs.bounds <= self.pods * needs.containers):
+        bounds_fit = needs.bounds and needs.bounds <= self.pods * needs.containers
+        too_few = chips and chips < whole and not bounds_fit
+        several_slices = needs.slices is not None and (chips or 0) > whole
+        too_many = (chips or 0) > whole and not several_slices and self._needs_counting
+        if too_few or too_many:
             return f"its pods have {chips} chips, but the topology {topology} has {whole}"
         pools = sorted({node.pool for node in self.nodes if node.pool})
-        several_slices = needs.slices is not None and (chips or 0) > whole
         if len(pools) > 1 and not (several_slices or self._is_super_slice(whole)):
             return f"its pods are in node pools {pools[0]} and {pools[1]}, but a {topology} slice is in one"
         return None
@@ -165,6 +169,11 @@ class Placement:
     def _chips(self) -> int | None:
         each = self.needs.chips or self._host_chips
         return each * self.pods if each and self.pods else None
+
+    @property
+    def _needs_counting(self) -> bool:
+        """Whether only the pods' number, and not their node pools, can show that they span slices."""
+        return bool(self.needs.topology or (not self.nodes and self.machine.hardware().fewest_workers > 1))
 
     def _takes_hosts_of_several(self, whole: int) -> bool:
         """Whether each pod has a whole host of a multi-host slice. Other pods can each work alone."""
@@ -191,7 +200,7 @@ class _Node(Message, frozen=True):
 
 
 def _reduce(raw: Raw) -> Node:
-    node = json.decode(raw, type=_Node)
+    node = decode(raw, _Node)
     labels, status = node.metadata.labels, node.status
     return Node(
         node.metadata.name,

@@ -5,11 +5,11 @@ import threading
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
-from msgspec import Raw, field, json
+from msgspec import Raw, field
 
 from ...fleet.tpu import PodState
 from .hardware import Needs
-from .wire import Condition, Labels, Message, Metadata, PodSpec, Resource, first_true, number
+from .wire import Condition, Labels, Message, Metadata, PodSpec, Resource, decode, first_true, number
 
 MOST_WORKERS = 4096  # more than any slice has; a Job may declare two thousand million
 
@@ -123,7 +123,7 @@ class _Pod(Message, frozen=True):
 
 
 def _reduce(raw: Raw) -> Pod | None:
-    pod = json.decode(raw, type=_Pod)
+    pod = decode(raw, _Pod)
     metadata = pod.metadata
     needs = Needs.of(pod.spec, metadata.annotations)
     if needs is None:

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from .cluster import Cluster
 from .feed import Feed, Pace
 from .grouping import Contents, slices
 from .hardware import NODES, Node
-from .pods import PODS, PodHistory
+from .pods import PODS, Pod, PodHistory
 from .slice import SOURCE, Slice
 from .workloads import JOB_SETS, JOBS, RAY_CLUSTERS
 
@@ -65,13 +66,12 @@ class KubernetesSource:
     def _current(self) -> tuple[Tpu, ...]:
         # Pods come first: by the time that one is missing from its feed, the history has it.
         pods, jobs = self._pods.records(), self._jobs.records()
-        nodes_known = time.monotonic() - self._nodes.confirmed <= self._pace.silence
         contents = Contents(
             pods,
             jobs,
             self._job_sets.records(),
             self._ray_clusters.records(),
-            self._nodes.records() if nodes_known else (),
+            self._known_nodes(pods),
             self._history.deleted({job.workload.uid for job in jobs}),
         )
         if contents != self._contents:
@@ -80,6 +80,16 @@ class KubernetesSource:
             self._tpus = tuple(sorted((tpu for _, tpu in converted), key=_place))
         self._contents = contents
         return self._tpus
+
+    def _known_nodes(self, pods: Sequence[Pod]) -> tuple[Node, ...]:
+        """A deleted node stays, as not Ready, while it has pods: they seem to run for a minute more."""
+        if time.monotonic() - self._nodes.confirmed > self._pace.silence:
+            return ()
+        listed = self._nodes.records()
+        unlisted = {pod.node for pod in pods} - {node.name for node in listed}
+        return *listed, *(
+            replace(node, ready=False) for node in self._contents.nodes if node.name in unlisted
+        )
 
     def _convert(self, found: Slice) -> Tpu:
         known = self._converted.get((found.workload.namespace, found.name))

@@ -4,9 +4,10 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from msgspec import Raw, Struct
+from msgspec import DecodeError, Raw, Struct, json
 
 Record = TypeVar("Record")
+_T = TypeVar("_T")
 Labels = tuple[tuple[str, str], ...]
 
 TPU = "google.com/tpu"
@@ -120,6 +121,14 @@ class TemplateMetadata(Message, frozen=True):
 class Template(Message, frozen=True):
     metadata: TemplateMetadata = TemplateMetadata()
     spec: PodSpec = PodSpec()
+
+
+def decode(data: bytes | Raw, kind: type[_T]) -> _T:
+    """Raises only msgspec's own errors. Its older versions let out Python's for bad UTF-8."""
+    try:
+        return json.decode(data, type=kind)
+    except UnicodeDecodeError:
+        raise DecodeError("a string is not UTF-8") from None
 
 
 def number(text: str | None) -> int | None:

@@ -3,10 +3,10 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from msgspec import Raw, json
+from msgspec import Raw
 
 from .hardware import Needs
-from .wire import Condition, Labels, Message, Metadata, Owner, Resource, Template, first_true
+from .wire import Condition, Labels, Message, Metadata, Owner, Resource, Template, decode, first_true
 
 # A Job has the last two from the moment that its outcome is certain, while its pods are still being stopped.
 _ENDINGS = {
@@ -155,7 +155,7 @@ class _RayCluster(Message, frozen=True):
 
 
 def _job(raw: Raw) -> Job | None:
-    job = json.decode(raw, type=_Job)
+    job = decode(raw, _Job)
     if not (shape := _shape(job.spec)):
         return None
     workload = _workload("Job", job.metadata, job.spec.suspend, job.status.conditions)
@@ -168,7 +168,7 @@ def _job(raw: Raw) -> Job | None:
 
 
 def _job_set(raw: Raw) -> JobSet | None:
-    whole = json.decode(raw, type=_JobSet)
+    whole = decode(raw, _JobSet)
     succeeded = {each.name: each.succeeded for each in whole.status.replicated_jobs_status}
     # A job can depend only on earlier ones. One that waits for another to be Ready, as under the InOrder
     # start-up policy, runs beside it.
@@ -193,7 +193,7 @@ def _job_set(raw: Raw) -> JobSet | None:
 
 
 def _ray_cluster(raw: Raw) -> RayCluster:
-    cluster = json.decode(raw, type=_RayCluster)
+    cluster = decode(raw, _RayCluster)
     groups = {
         each.group_name: WorkerGroup(
             each.num_of_hosts,
