@@ -16,6 +16,7 @@ from tpu_discovery_service.provision.failures import Failure
 NODE = tpu_v2.Node(accelerator_type="v4-32", runtime_version="base")
 NO_CAPACITY = 'There is no more capacity in the zone "us-central2-b"'
 FREE_TRIAL = "TPU nodes are not available while the project's billing account is on the free trial"
+BARE_429 = "Resource has been exhausted (e.g. check quota)."
 TOO_QUICK = "Quota exceeded for quota metric 'CreateNode requests' and limit 'CreateNode requests per minute'"
 
 
@@ -93,6 +94,8 @@ def test_other_failures_are_not_stockouts(rig, kind, at_once, code, words):
         ({"status": 401}, 7, "credentials"),
         ({"status": 400, "message": "No such version"}, 2, "Google says: No such version."),
         ({"status": 409}, 1, "failed"),
+        ({"status": 409, "message": "The node was preempted."}, 5, "lost before it was ready"),
+        ({"status": 404, "message": "No network preempted-jobs"}, 3, "was not found"),
     ],
 )
 def test_a_refusal_is_worded_for_the_operator(rig, failure, code, words):
@@ -135,7 +138,13 @@ def test_passing_errors_are_ridden_out(rig, status):
 
 
 @pytest.mark.parametrize("method", ["GetNode", "CreateNode", "GetOperation"])
-@pytest.mark.parametrize("limit", [{"reason": "RATE_LIMIT_EXCEEDED"}, {"status": 429, "message": TOO_QUICK}])
+@pytest.mark.parametrize(
+    "limit",
+    [
+        {"reason": "RATE_LIMIT_EXCEEDED"},
+        *({"status": 429, "message": each} for each in (TOO_QUICK, BARE_429)),
+    ],
+)
 def test_a_rate_limit_is_waited_out(rig, method, limit):
     rig.cloud.fail(**limit, method=method, count=5)
     with rig.work(Creation) as creation:
@@ -153,6 +162,7 @@ def test_a_rate_limit_that_lasts_creates_nothing_and_blames_no_tpu(rig):
 
 
 def test_a_rate_limit_on_the_operation_never_repeats_the_request(rig):
+    rig.cloud.set_operation_time(3600)
     rig.cloud.fail(reason="RATE_LIMIT_EXCEEDED", method="GetOperation")
     with rig.work(Creation) as creation, pytest.raises(Unavailable, match="rate limit"):
         creation.run(rig.places(A, B), NODE)
@@ -164,6 +174,15 @@ def test_a_ready_node_does_not_wait_for_its_operation(rig):
     with rig.work(Creation, on_pause=lambda: rig.cloud.update(path(A), state="READY")) as creation:
         tpu = creation.run(rig.places(A, B), NODE)
     assert (tpu.status, rig.zones(), rig.count("GetOperation")) == ("ready", [A], 2)
+
+
+@pytest.mark.parametrize("status", [403, 404, 429, 503])
+def test_a_ready_node_needs_no_readable_operation(rig, status):
+    rig.cloud.set_operation_time(0)
+    rig.cloud.fail(status, method="GetOperation")
+    with rig.work(Creation) as creation:
+        tpu = creation.run(rig.places(A, B), NODE)
+    assert (tpu.status, rig.zones(), rig.count("GetOperation")) == ("ready", [A], 1)
 
 
 def test_a_preempted_node_does_not_wait_for_its_operation(rig):
@@ -193,6 +212,7 @@ def test_an_unknown_outcome_never_moves_on(rig, status):
 
 
 def test_an_outage_that_outlasts_the_timeout_is_unavailable(rig):
+    rig.cloud.set_operation_time(3600)
     rig.cloud.fail(503, method="GetOperation")
     with rig.work(Creation) as creation, pytest.raises(Unavailable, match="ran out"):
         creation.run(rig.places(A, B), NODE)

@@ -157,7 +157,7 @@ QUOTA_PROJECT = f"gcloud auth application-default set-quota-project {PROJECT}"
 DENIALS = {
     "a closed zone": (
         {"reason": "LOCATION_POLICY_VIOLATED", "message": "Permission denied on 'x' (or it may not exist)."},
-        [f"no access to this zone, {ZONE}"],
+        [f"no access to {ZONE}"],
     ),
     "disabled in the quota project": (
         {"reason": "SERVICE_DISABLED", "consumer": "other"},
@@ -170,6 +170,10 @@ DENIALS = {
     "disabled, in words alone": (
         {"status": 403, "message": "The API has not been used in project other before or it is disabled."},
         ["other is the credentials' quota project"],
+    ),
+    "no quota project": (
+        {"reason": "SERVICE_DISABLED", "consumer": "123", "message": "The API requires a quota project."},
+        ["no quota project that they may use", QUOTA_PROJECT],
     ),
     "a quota project that is off limits": ({"reason": "USER_PROJECT_DENIED"}, [QUOTA_PROJECT]),
     "a deleted quota project": ({"status": 400, "reason": "USER_PROJECT_DENIED"}, [QUOTA_PROJECT]),
@@ -202,6 +206,11 @@ def test_a_denial_names_its_own_cause_in_steady_words_and_no_role(cloud, api_url
         "quota" in words or "If 123" in words for words in expected
     )
     assert failure(source) == found
+
+
+def test_a_plain_endpoint_that_wants_credentials_is_named_as_the_cause(canned):
+    canned.status, canned.body = 401, "{}"
+    assert "only to an https:// endpoint" in failure(cloud_source(canned.url)).detail
 
 
 def test_a_zone_that_the_project_may_not_use_is_named_as_the_cause(canned):

@@ -9,7 +9,10 @@ _CAPACITY = re.compile(
     r"capacity|stock.?out|out of stock|resource_pool_exhausted|(not have|n't have|not) enough resources",
     re.IGNORECASE,
 )
-_RESERVATION = re.compile(r"reserved capacity|your reservation|reservation not found", re.IGNORECASE)
+_RESERVATION = re.compile(
+    r"reserved capacity|your reservation|no (matching )?reservation|reservation (\S+ )?(was )?not found",
+    re.IGNORECASE,
+)
 _RESERVATION_CODES = (5, _RESOURCE_EXHAUSTED, 9)  # also NOT_FOUND and FAILED_PRECONDITION
 
 

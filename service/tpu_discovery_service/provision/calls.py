@@ -79,24 +79,30 @@ class Calls:
     ) -> Failure | None:
         """Wait for an operation, and return how it failed. What is raised says nothing of its outcome.
 
-        An operation can stay unfinished long after its work is done, so the wait also ends once `settled`.
+        An operation can stay unfinished, or unreadable, long after its work is done. So the wait also ends
+        once `settled`.
         """
         name, rounds = operation.name, self._patience.rounds()
-        while not operation.done:
+        while operation and not operation.done:
             next(rounds)
-            operation = self._patience.persist(lambda: self._operation(place, name))
-            if not operation.done and settled():
-                return None
-        if not operation.HasField("error"):
+            operation = self._patience.persist(lambda: self._unless_settled(place, name, settled))
+        if not (operation and operation.HasField("error")):
             return None
         error = operation.error
         details = [info for each in error.details if each.Unpack(info := ErrorInfo())]
         cause = api.from_grpc_status(error.code, error.message, details=details)  # type: ignore[no-untyped-call]
         return Failure(place, permission, cause, in_operation=True)
 
-    def _operation(self, place: Place, name: str) -> Any:
-        with self._calling(place, "tpu.operations.get") as (client, options):
-            return _named(client.get_operation({"name": name}, **options))
+    def _unless_settled(self, place: Place, name: str, settled: Callable[[], bool]) -> Any:
+        """The operation, or None if it need not be waited for."""
+        try:
+            with self._calling(place, "tpu.operations.get") as (client, options):
+                operation = _named(client.get_operation({"name": name}, **options))
+        except Failure:
+            if settled():
+                return None
+            raise
+        return None if not operation.done and settled() else operation
 
     @contextmanager
     def _calling(self, place: Place, permission: str) -> Iterator[tuple[tpu_v2.TpuClient, dict[str, Any]]]:

@@ -82,7 +82,7 @@ class Creation:
             if not refusal.definite:
                 self._find_after(refusal)
                 return
-            if refusal.stockout or "PREEMPTED" in refusal.words:
+            if refusal.stockout or refusal.preempted:
                 self._await_clearing(refusal)
             self._at_stake = None
             raise
@@ -117,7 +117,7 @@ class Creation:
             self._progress.step(f"waiting for the failed {failure.place} to go. Google says: {failure.words}")
             next(rounds)
         self._at_stake = None
-        if "PREEMPTED" in failure.words:
+        if failure.preempted:
             raise Gone(f"{lost}: PREEMPTED. Google says: {failure.words}")
 
     def _ready(self, place: Place) -> Tpu:

@@ -1,5 +1,6 @@
 """What went wrong, in words for the operator, with the class that gives the exit code."""
 
+import re
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -52,6 +53,10 @@ class Failure(Exception):
         codes = (code for kind, code in _STOCKOUT_CODES.items() if isinstance(self.cause, kind))
         # `create` never asks for a reservation.
         return not self.rate_limited and is_stockout(next(codes, 0), self.words, reserved=False)
+
+    @property
+    def preempted(self) -> bool:
+        return bool(re.search("PREEMPTED|(was|has been) preempted", self.words))
 
     @property
     def words(self) -> str:

@@ -44,7 +44,8 @@ _ROLES = {
 _PERMISSION = r"[a-z]+\.[A-Za-z]+\.[A-Za-z]+"
 # The words that go with each reason, for an error that has no ErrorInfo. The first match counts.
 _REASON_BY_WORDS = {
-    "RATE_LIMIT_EXCEEDED": r"(?i)rate ?limit|too many requests|per (minute|second|100 seconds)",
+    "RATE_LIMIT_EXCEEDED": r"(?i)rate ?limit|too many requests|per (minute|second|100 seconds)"
+    r"|\AResource has been exhausted \(e\.g\. check quota\)\.\Z",  # a bare 429, which names no quota
     "SERVICE_DISABLED": r"has not been used in project",
     "ACCESS_TOKEN_SCOPE_INSUFFICIENT": r"insufficient authentication scopes",
     "USER_PROJECT_DENIED": r"permission to use project|requires a quota project",
@@ -181,6 +182,9 @@ def _from_api(error: api.GoogleAPICallError, call: Call) -> Diagnosis:
     reason, facts = _error_info(error)
     if not reason and isinstance(error, api.Forbidden | api.TooManyRequests):
         reason = next((name for name, pattern in _REASON_BY_WORDS.items() if re.search(pattern, words)), "")
+    # With no quota project, Google blames a project that the user has no say in.
+    if reason == "SERVICE_DISABLED" and "requires a quota project" in words:
+        reason = "USER_PROJECT_DENIED"
     # Compute Engine has an older list of reasons, and refuses a caller that is too quick with 403.
     if reason == "RATE_LIMIT_EXCEEDED" or "ateLimitExceeded" in str(error.errors):
         return Diagnosis(Cause.RATE_LIMIT, words=words)
@@ -229,7 +233,7 @@ def _denial(reason: str, facts: Mapping[str, str], words: str, call: Call) -> st
         consumer = facts.get("containerInfo", consumer)
     other = _other_consumer(consumer, project)
     service = facts.get("service", f"{call.api}.googleapis.com")
-    zone = call.zone or ", ".join(filter(None, ("this zone", facts.get("location"))))
+    zone = call.zone or facts.get("location", "this zone")
     unknown = f"Google knows no project {consumer}: its id is wrong, or it was deleted."
     closed = f"Project {project} has no access to {zone}. Choose another zone, or ask for access to it."
     return {
@@ -270,10 +274,12 @@ def _missing_permission(facts: Mapping[str, str], words: str, call: Call) -> str
 
 
 def _from_auth(error: auth.GoogleAuthError) -> Diagnosis:
+    # A 401 makes the library try to refresh no credentials. This error is a subclass of the next.
+    if isinstance(error, auth.InvalidOperation):
+        advice = f"The API wants credentials, which go only to an https:// endpoint. Use one. {_LOG_IN}"
+        return Diagnosis(Cause.DENIED, advice)
     if isinstance(error, auth.DefaultCredentialsError):
         return Diagnosis(Cause.DENIED, f"No usable Google credentials were found. {_LOG_IN}")
-    if isinstance(error, auth.InvalidOperation):  # a 401 makes the library try to refresh no credentials
-        return Diagnosis(Cause.DENIED, "The API wants credentials, which go only to an https:// endpoint.")
     if error.retryable or any(isinstance(each, auth.TransportError) for each in (error, error.__cause__)):
         return Diagnosis(Cause.NETWORK, "Google's token service cannot be reached. Check the network.")
     return Diagnosis(Cause.DENIED, f"The Google credentials have expired or were revoked. {_LOG_IN}")
