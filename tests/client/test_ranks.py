@@ -30,6 +30,7 @@ IDENTITY = {"name": "demo", "zone": "z", "project": "p", "slice": 0, "worker": 1
         (HOSTS, [2, 2], THIRD, None, {WORKER: "0"}, 2),
         (HOSTS, [4], THIRD, 2, {WORKER: "0"}, 2),
         (HOSTS, [4], THIRD, None, {WORKER: "1"}, 2),
+        (HOSTS, [4], THIRD, 1, {WORKER: "2"}, 1),
         (HOSTS, [2, 2], THIRD, None, {WORKER: "0", SLICE: "0"}, 2),
         (HOSTS, [4], OUTSIDER, None, {WORKER: "3", SLICE: "1"}, 3),
         (HOSTS, [4], OUTSIDER, 1, {WORKER: "nonsense"}, 1),
@@ -52,7 +53,6 @@ def test_the_rank(hosts, sizes, machine, given, environ, rank):
     [
         (HOSTS, [4], OUTSIDER, None, {}, NotFound, "laptop, 192.0.2.200.*Run this on a worker"),
         ([*LOOPBACK, *HOSTS], [8], OUTSIDER, None, {WORKER: "5"}, Ambiguous, "WORKER_ID=5 makes it rank 5"),
-        (HOSTS, [4], THIRD, 1, {WORKER: "1"}, Ambiguous, "rank 2, but the rank given"),
         (HOSTS, [2, 2], OUTSIDER, None, {WORKER: "1"}, Ambiguous, "rank 1 or 3.*MEGASCALE_SLICE_ID"),
         (LOOPBACK, [4], THIRD, None, {}, Ambiguous, "Set TPU_WORKER_ID, or give --rank"),
         (HOSTS, [2, 2], OUTSIDER, None, {WORKER: "2"}, InvalidRequest, "0 to 1 within a slice"),

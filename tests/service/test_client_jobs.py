@@ -179,6 +179,12 @@ def test_a_group_needs_no_variables(serve, env, cli, hint):
     assert json.loads(cli("whoami", "--json", TPU_NAME=hint)[1])["rank"] == 3
 
 
+def test_an_inherited_list_that_holds_a_group_is_not_another_tpu(serve, env):
+    serve(*group(vm("run-0", A), vm("run-1", ME)), vm("extra", B))
+    found, errors = env(TPU_NAME="run,extra")
+    assert (process(found), errors) == ((1, 3), "")
+
+
 def test_an_inherited_list_of_names_is_the_job(serve, env, cli):
     fleet = serve(vm("a", A, B), vm("b", ME, C))
     assert process(env(TPU_NAME="a,b")[0]) == (2, 4)
@@ -212,6 +218,71 @@ def test_a_multislice_job_that_cannot_be_worked_out_does_not_start(serve, cli, c
     serve(vm("run-1", ME, C))
     status, output, errors = cli("env", "--framework", framework, **SECOND_OF_TWO | change)
     assert (status, output, words in errors) == (2, "", True)
+
+
+def test_a_rank_counts_across_slices_that_only_the_variables_describe(serve, env, cli):
+    serve(vm("run-1", C, ME))
+    found, errors = env("--rank", "3", **SECOND_OF_TWO)
+    assert (process(found), megascale(found), errors) == ((3, 4), SECOND_OF_TWO, "")
+    assert process(env("--rank", "3", **SECOND_OF_TWO | {"MEGASCALE_SLICE_ID": ""})[0]) == (3, 4)
+    assert "its address, which is that of rank 3" in env("--rank", "2", **SECOND_OF_TWO)[1]
+    for rank, words in (("1", "does not fit MEGASCALE_SLICE_ID=0"), ("4", "Give 0 to 3")):
+        status, _, errors = cli("env", "--framework", "jax", "--rank", rank, **SECOND_OF_TWO)
+        assert (status, words in errors) == (2, True)
+
+
+@pytest.mark.parametrize("name", [(), ("train",)])
+def test_a_rank_overrides_the_address_with_one_warning(serve, env, cli, name):
+    serve(vm("train", A, B, ME))
+    found, errors = env(*name, "--rank", "1", **{WORKER: "2"})
+    assert (process(found), found[WORKER], errors.count("\n")) == ((1, 3), "1", 1)
+    assert f"its address, which is that of rank 2; {WORKER}=2 (now 1)" in errors
+    _, output, errors = cli("whoami", *name, "--rank", "1", "--json")
+    assert (json.loads(output)["rank"], "that of rank 2" in errors) == (1, True)
+    assert env(*name, "--rank", "2")[1] == ""
+
+
+@pytest.mark.parametrize("name", [(), ("train",)])
+@pytest.mark.parametrize(
+    ("count", "own"),
+    [("2", {HOSTS: "w-2.w,w-3.w", WORKER: "1"}), ("4", {HOSTS: "localhost", "TPU_HOST_BOUNDS": "1,1,1"})],
+    ids=["two hosts each", "one host each"],
+)
+def test_one_job_may_hold_several_slices(serve, env, cli, name, count, own):
+    serve(pods("train", A, B, C, ME))
+    last = {"MEGASCALE_NUM_SLICES": count, "MEGASCALE_SLICE_ID": str(int(count) - 1)}
+    inherited = {**own, **last, "MEGASCALE_COORDINATOR_ADDRESS": "w-0.w"}
+    found, errors = env(*name, **inherited)
+    assert (process(found), inherited.items() <= found.items(), errors) == ((3, 4), True, "")
+    assert json.loads(cli("whoami", *name, "--json", **inherited)[1])["rank"] == 3
+
+
+def test_a_coordinator_that_names_a_host_of_a_later_slice_is_not_kept(serve, env, cli):
+    wrong = {**SECOND_OF_TWO, "MEGASCALE_COORDINATOR_ADDRESS": "s-1-0.s.ml", HOSTS: "s-1-0.s,s-1-1.s"}
+    serve(*group(pods("run-0", A, B), pods("run-1", C, ME)))
+    assert f"MEGASCALE_COORDINATOR_ADDRESS=s-1-0.s.ml (now {A})" in env(**wrong)[1]
+    serve(pods("run-1", C, ME))
+    status, _, errors = cli("env", "--framework", "jax", **wrong)
+    assert (status, "s-1-0.s.ml does not fit" in errors) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("hosts", "inherited"),
+    [
+        (
+            (A, ME),
+            {HOSTS: "w-0.w,w-1.w", "JAX_COORDINATOR_ADDRESS": "w-0.w.ml:1", "PET_MASTER_ADDR": "w-0.w.ml"},
+        ),
+        ((ME,), {"JAX_COORDINATOR_ADDRESS": "localhost:1", "PET_MASTER_ADDR": "localhost"}),
+        ((A, ME), {HOSTS: HOST_NAME, "TPU_HOST_BOUNDS": "1,1,1"}),
+    ],
+    ids=["with a domain", "localhost on one host", "confined by its own name"],
+)
+@pytest.mark.parametrize("framework", ["jax", "torch"])
+def test_another_name_for_the_first_host_is_kept(serve, env, hosts, inherited, framework):
+    serve(pods("train", *hosts))
+    found, errors = env(framework=framework, **inherited)
+    assert (inherited.items() <= found.items(), errors) == (True, "")
 
 
 def test_a_slice_whose_group_cannot_be_listed_never_runs_alone_unasked(serve, env, cli):
@@ -318,10 +389,18 @@ def test_one_host_on_purpose_is_obeyed(serve, down, env, purpose, jax, served):
     assert ("overrides" in errors, process(env(**purpose)[0])) == (False, jax)
 
 
-def test_a_name_overrides_one_host_and_says_so(serve, env):
-    serve(vm("big", A, B, C, ME))
-    found, errors = env("big", **FOUR_PROCESSES, TPU_HOST_BOUNDS="1,1,1")
-    assert (process(found), found.keys() & {*FOUR_PROCESSES, "TPU_HOST_BOUNDS"}) == ((3, 4), set())
+@pytest.mark.parametrize("served", [True, False])
+def test_a_pod_that_is_confined_to_its_host_keeps_both_containers(serve, down, env, served):
+    serve(pods("big", A, ME, processes_per_worker=2)) if served else down()
+    found, errors = env(**{HOSTS: "localhost,localhost", WORKER: "1", "TPU_HOST_BOUNDS": "1,1,1"})
+    assert (process(found), "overrides" in errors) == ((1, 2), False)
+
+
+@pytest.mark.parametrize("given", [("big",), ("--rank", "0")])
+def test_a_name_or_rank_overrides_one_host_and_says_so(serve, env, given):
+    serve(vm("big", ME, A, B, C))
+    found, errors = env(*given, **FOUR_PROCESSES, TPU_HOST_BOUNDS="1,1,1")
+    assert (process(found), found.keys() & {*FOUR_PROCESSES, "TPU_HOST_BOUNDS"}) == ((0, 4), set())
     assert "TPU_HOST_BOUNDS=1,1,1 (now unset)" in errors
 
 
@@ -338,6 +417,17 @@ def test_a_pod_with_the_whole_job_in_its_variables_starts_before_its_peers(serve
     assert cli("env", "--framework", "jax", **{HOSTS: "localhost", WORKER: "0"})[0] == 4
     serve(*group(pods("run-0", ME, A), with_pod(pods("run-1", B, C), 1, None)))
     assert cli("env", "--framework", "jax", **{HOSTS: "w-0.w,w-1.w", WORKER: "0"})[0] == 4
+
+
+@pytest.mark.parametrize("hint", ["", "kuberay-0"])
+@pytest.mark.parametrize("late", [0, 1], ids=["an earlier slice", "its own slice"])
+def test_every_pod_of_a_multislice_job_may_start_before_its_peers(serve, env, cli, hint, late):
+    slices = [pods("run-0", A, B), pods("run-1", ME, C)]
+    slices[late] = with_pod(slices[late], 1, None)
+    serve(*group(*slices))
+    inherited = {**SECOND_OF_TWO, HOSTS: "w-0.w,w-1.w", WORKER: "0", "TPU_NAME": hint}
+    assert process(env(**inherited)[0]) == (2, 4)
+    assert cli("env", "--framework", "jax", "--wait", "0.2", **inherited)[0] == 4
 
 
 def test_a_notebook_outside_the_fleet_is_one_node(serve, env):
@@ -399,6 +489,36 @@ def test_a_wait_lasts_until_this_pod_is_a_worker(serve, monkeypatch, name, hint)
         eventually(lambda: metric(fleet.url, "tpu_discovery_waiters"))
         fleet.tpus = [pods("train", A, ME)]
         assert json.load(command.stdout)[HOSTS] == f"{A},{ME}"
+
+
+@pytest.mark.parametrize("hint", ["", "unknown"])
+def test_a_wait_gives_a_new_pod_time_to_be_listed_before_its_variables_answer(serve, env, monkeypatch, hint):
+    fleet = serve(pods("train", A, B))
+    for name, value in {"TPU_NAME": hint, HOSTS: "w-0.w,w-1.w", WORKER: "1"}.items():
+        monkeypatch.setenv(name, value)
+    found, errors = env("--wait", "0.2")
+    assert (process(found), f"Using {HOSTS}" in errors) == ((1, 2), True)
+    line = [COMMAND, "env", "--framework", "jax", "--json", "--wait", "60"]
+    with subprocess.Popen(line, stdout=subprocess.PIPE) as command:
+        eventually(lambda: requests(fleet.url)["/whoami"] and metric(fleet.url, "tpu_discovery_waiters"))
+        time.sleep(1.5)  # longer than the service holds a first 404
+        fleet.tpus = group(pods("run-0", A, B), pods("run-1", C, ME))
+        assert process(json.load(command.stdout)) == (3, 4)
+
+
+def test_a_hint_that_a_stale_listing_cannot_check_is_used_with_a_warning(serve, env):
+    fleet = serve(vm("train", A, ME), vm("other", B))
+    fleet.failing = True
+    eventually(lambda: fetch(fleet.url, "/tpus/train").stale)
+    assert "Using the inherited name 'other', though no worker" in env(TPU_NAME="other")[1]
+    assert "inherited name" not in env(TPU_NAME="train")[1]
+
+
+def test_exec_with_no_framework_says_that_it_ignores_another_tpus_name(serve, monkeypatch):
+    serve(vm("train", A, ME), vm("other", B))
+    monkeypatch.setenv("TPU_NAME", "other")
+    done = subprocess.run([COMMAND, "exec", "--", "true"], capture_output=True, text=True, check=True)
+    assert "Ignoring the inherited name 'other': this machine is in 'train'" in done.stderr
 
 
 @pytest.mark.parametrize("status", [Status.READY, Status.NOT_READY, Status.GONE])
@@ -633,7 +753,17 @@ def test_a_peer_that_did_not_finish_is_a_loss(serve, job, pod):
     fleet = serve(train := pods("train", ME, A))
     running = job(fleet.url)
     fleet.tpus = [with_pod(train, 1, pod)]
-    assert running.wait(30) == 5
+    assert (running.wait(30), "A pod of 'train' has failed" in running.stderr.read()) == (5, True)
+
+
+@pytest.mark.parametrize("names", [(), ("run-0", "run-1")])
+def test_a_job_is_told_if_only_its_own_slice_is_watched(serve, monkeypatch, names):
+    serve(vm("run-0", A, B), vm("run-1", ME, C))
+    for name, value in SECOND_OF_TWO.items():
+        monkeypatch.setenv(name, value)
+    line = [COMMAND, "exec", *names, "--framework", "jax", "--stop-on-loss", "--", "true"]
+    errors = subprocess.run(line, capture_output=True, text=True, check=True).stderr
+    assert ("Only this slice is watched" in errors, bool(errors)) == (not names, not names)
 
 
 @pytest.mark.parametrize(("first", "own", "status"), [("news", 0, 0), ("signal", 0, 0), ("news", 1, 5)])

@@ -62,14 +62,18 @@ class Baseline:
         return self._options.generation
 
     @property
+    def has_pods(self) -> bool:
+        return self._options.namespace is not None
+
+    @property
     def in_pod(self) -> bool:
-        return self._own is not None and self._options.namespace is not None
+        return self._own is not None and self.has_pods
 
     def record(self) -> None:
         """Note the TPU's uid, and its place, so that a namesake elsewhere cannot hide a loss."""
         if self._accepted or self.question is None:
             return
-        few_pods = self._options.namespace and len(self._keys) <= _MOST_PODS
+        few_pods = self.has_pods and len(self._keys) <= _MOST_PODS
         with contextlib.suppress(DiscoveryError):
             now = (self._service.describe if few_pods else self._service.summary)(*self.question)
             if now.get("generation") == self.generation:
@@ -92,7 +96,7 @@ class Baseline:
 
         A listing from before `floor`, on our monotonic clock, is older than the job.
         """
-        name, has_pods = error.problem.get("name"), self._options.namespace is not None
+        name, has_pods = error.problem.get("name"), self.has_pods
         if has_finished(error):
             self._finished |= {key for key in self._keys if key[0] == name}
         self.ask_by_slices()

@@ -58,6 +58,19 @@ def is_ip(host: str) -> bool:
     return ":" in host or host.rpartition(".")[2].isdigit()
 
 
+def same_host(host: str, other: str) -> bool:
+    """Whether two hosts are plainly the same. One name may be the other plus a domain."""
+    host, other = canonical_host(host), canonical_host(other)
+    if is_ip(host) or is_ip(other):
+        return host == other
+    return f"{host}.".startswith(f"{other}.") or other.startswith(f"{host}.")
+
+
+def differ(host: str, other: str) -> bool:
+    """Whether two hosts are plainly not the same. A name and an address cannot be compared."""
+    return is_ip(host) == is_ip(other) and not same_host(host, other)
+
+
 def canonical_host(host: str) -> str:
     if ":" not in host:
         return host.lower().rstrip(".")

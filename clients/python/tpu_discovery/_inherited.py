@@ -94,11 +94,18 @@ class Inherited:
             return next(filter(self.text, (PROCESS_BOUNDS, HOST_BOUNDS, PROCESSES))), ["localhost"], 1
         raise ValueError("; ".join(reasons) or f"{PROCESSES} and {HOSTNAMES} are not set")
 
-    def multislice(self) -> Multislice | None:
-        count = self.checked_number(SLICE_COUNT) or 1
-        if count == 1:
-            return None
-        index, coordinator = self.checked_number(SLICE_ID), self.endpoint(MEGASCALE_COORDINATOR)[0]
+    def processes_per_worker(self, worker_count: int) -> int:
+        """How often the list of this slice repeats each host, if it has that many hosts. Otherwise 1."""
+        try:
+            _, hosts, count = self.own_slice()
+        except ValueError:
+            return 1
+        return count if len(hosts) == worker_count else 1
+
+    def multislice(self, slice_id: int | None) -> Multislice:
+        """For a job of several slices. `slice_id` takes the place of the variable."""
+        count, coordinator = self.checked_number(SLICE_COUNT) or 1, self.endpoint(MEGASCALE_COORDINATOR)[0]
+        index = self.checked_number(SLICE_ID) if slice_id is None else slice_id
         if index is None or not index < count <= _MOST_SLICES or not coordinator:
             raise InvalidRequest(
                 f"{self.quote(SLICE_COUNT)} makes this one slice of several, and the others are not listed. "

@@ -87,8 +87,9 @@ class LossWatch:
                 seen = poll.next(min(failed + seconds, time.monotonic() + _CHECK_STEP))
                 # There is no job left to protect, so the listing need only not be plainly too old.
                 if seen.latest >= self._floor - 1 and (alarm := _alarm(seen.outcome)):
-                    real = baseline.is_loss(alarm, self._floor) if baseline else isinstance(alarm, Gone)
-                    return alarm if real else None
+                    if baseline is None:
+                        return alarm if isinstance(alarm, Gone) else None
+                    return _explained(alarm, baseline) if baseline.is_loss(alarm, self._floor) else None
                 settled = isinstance(seen.outcome, Unavailable) or seen.earliest >= failed
                 if settled or time.monotonic() >= failed + seconds:
                     break
@@ -105,7 +106,7 @@ class LossWatch:
         while baseline.question is question:
             seen = poll.next()
             if (alarm := _alarm(seen.outcome)) and self._is_loss(baseline, alarm, seen, poll):
-                return alarm
+                return _explained(alarm, baseline)
             if isinstance(seen.outcome, Resolution) and not seen.stale:
                 baseline.record()
             elif not isinstance(seen.outcome, Unavailable) or seen.outcome.problem:
@@ -175,6 +176,15 @@ class LossWatch:
         if kind not in self._warned:
             self._warned.add(kind)
             self._warn(f"The job runs on, but a loss of its TPU would go unseen for now. {cause}")
+
+
+def _explained(loss: DiscoveryError, baseline: Baseline) -> DiscoveryError:
+    """The service's words for `replaced` speak of a recreated TPU, which misleads where a pod has failed."""
+    if loss.code != "replaced" or not baseline.has_pods:
+        return loss
+    name = loss.problem.get("name")
+    detail = f"A pod of {name!r} has failed, was deleted or was replaced. See `tpu-discovery describe`."
+    return Gone(detail, code=loss.code, problem=loss.problem)
 
 
 def _alarm(outcome: Resolution | DiscoveryError) -> DiscoveryError | None:

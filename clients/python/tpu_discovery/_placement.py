@@ -8,10 +8,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from . import _frameworks
-from ._addresses import join_endpoint, split_endpoint
+from ._addresses import host_of, join_endpoint, split_endpoint
 from ._errors import Ambiguous, DiscoveryError
 from ._frameworks import HOSTNAMES, MEGASCALE_COORDINATOR, SLICE_COUNT, SLICE_ID, WORKER_ID
-from ._host_lists import canonical_host, is_ip, says_localhost
+from ._host_lists import differ, is_ip, same_host, says_localhost
 from ._inherited import PROCESSES, Inherited, Multislice
 from ._machine import Machine, this_machine
 from ._options import ALLOWANCES, Options
@@ -30,11 +30,12 @@ class Worker(NamedTuple):
     sizes: list[int]
     processes: list[int]  # on each worker, by slice
     rank: int  # among `endpoints`
-    listed_rank: int | None  # in `found.tpu`
+    listed_rank: int | None  # in `found.tpu`, by address if that decides
     machine: Machine
     inherited: Inherited
     multislice: Multislice | None = None  # if `endpoints` are one slice of a job that the variables describe
     confined: bool = False  # to this host, though its slice has more
+    overridden_rank: int | None = None  # what this machine's address says, if the user gave another
 
     @property
     def position(self) -> tuple[int, int]:
@@ -59,10 +60,18 @@ class Worker(NamedTuple):
         index, worker = _frameworks.position(self.sizes, self.rank)
         return self.endpoints[self.rank - worker :][: self.sizes[index]]
 
+    def is_other_than_first(self, host: str) -> bool:
+        """Whether this is a host of this slice, by address or inherited name, that is not the job's first."""
+        lists = [[*map(host_of, self.slice_endpoints)]]
+        if self.agrees_with_list(HOSTNAMES):
+            lists.append(self.inherited.hosts(HOSTNAMES)[0])
+        skipped = 1 if self.position[0] == 0 else 0
+        return any(same_host(host, each) for hosts in lists for each in hosts[skipped:])
+
     def agrees_with_list(self, name: str) -> bool:
         """Whether an inherited host list may be this slice's. Its DNS names are not looked up."""
         theirs, worker = self.inherited.hosts(name)[0], self.position[1]
-        ours = [split_endpoint(each)[0] for each in self.slice_endpoints]
+        ours = [*map(host_of, self.slice_endpoints)]
         if says_localhost(theirs) and len(theirs) == 1:
             return len(ours) == 1
         if len(theirs) != len(ours) or any(map(differ, theirs, ours)):
@@ -102,21 +111,13 @@ class Worker(NamedTuple):
                 f"{tpu.name!r} is one slice of {tpu._facts.group!r}, and runs alone. "
                 f"For the whole job, name {tpu._facts.group!r}."
             )
+        if self.overridden_rank is not None:
+            changes = [f"its address, which is that of rank {self.overridden_rank}", *changes]
         if self.found.other_tpu:
             changes = [*changes, f"the inherited name {self.found.other_tpu!r}, which is another TPU's"]
         if changes:
             parts.append(f"{self.describe()} That overrides {'; '.join(changes)}.")
         return " ".join(parts) or None
-
-
-def differ(host: str, other: str) -> bool:
-    """Whether two hosts are plainly not the same. A name and an address cannot be compared."""
-    if is_ip(host) != is_ip(other):
-        return False
-    host, other = canonical_host(host), canonical_host(other)
-    return host != other and (
-        is_ip(host) or not (host.startswith(f"{other}.") or other.startswith(f"{host}."))
-    )
 
 
 def find_worker(
@@ -151,32 +152,39 @@ def place(
     tpu, inherited = found.tpu, Inherited(environ)
     sizes = slice_sizes(tpu, inherited)
     processes = _processes(tpu, sizes, inherited)
+    matched = machine.matches(found.hosts)
+    by_address = min(matched) if len(matched) == 1 else None
     follows_variables = not named and bool(tpu._facts.processes)  # unless they list every endpoint
-    if follows_variables and not rank and _is_confined(inherited, sizes, processes):
-        local = join_endpoint("localhost", split_endpoint(tpu.endpoints[0])[1] or 0)
-        matched = machine.matches(found.hosts)
-        listed = min(matched) if len(matched) == 1 else None
-        return Worker(found, [local], [1], [1], 0, listed, machine, inherited, confined=True)
-    larger = follows_variables and (inherited.checked_number(SLICE_COUNT) or 1) > len(sizes)
-    if larger:  # then the slice's id does not count within the listing
+    if follows_variables and rank is None and _is_confined(inherited, sizes, processes):
+        return _on_one_host(found, machine, inherited, by_address)
+    slice_count = (inherited.checked_number(SLICE_COUNT) or 1) if follows_variables else 1
+    slice_id = None
+    if slice_count > len(sizes):  # then neither the slice's id nor the rank counts within the listing
         environ = {name: value for name, value in environ.items() if name != SLICE_ID}
+        if rank is not None:
+            _frameworks.check_rank(rank, slice_count * sizes[0])
+            slice_id, rank = divmod(rank, sizes[0])
+            rank += (by_address or 0) // sizes[0] * sizes[0]
     own = own_rank(found.hosts, sizes, rank, machine, environ, processes)
-    worker = Worker(found, tpu.endpoints, sizes, processes, own, own, machine, inherited)
-    if larger:
-        worker = _in_multislice(worker)
-    if rank is None and (tpu.origin == "environment" or not machine.matches(found.hosts)):
+    listed = own if by_address is None else by_address
+    worker = Worker(found, tpu.endpoints, sizes, processes, own, listed, machine, inherited)
+    if slice_count > len(sizes):
+        worker = _in_multislice(worker, inherited.multislice(slice_id))
+    if rank is None and (tpu.origin == "environment" or not matched):
         _check_variables(worker, named=named)
+    if matched and own not in matched:
+        return worker._replace(overridden_rank=worker.job_rank + min(matched) - own)
     return worker
 
 
 def _processes(tpu: Resolution, sizes: list[int], inherited: Inherited) -> list[int]:
     """A list that repeats each host shows several processes where the service cannot see them."""
-    listed = list(tpu._facts.processes) or [1] * len(sizes)
-    with contextlib.suppress(ValueError):
-        _, hosts, count = inherited.own_slice()
-        if set(listed) == {1} and set(sizes) == {len(hosts)}:
-            return [count] * len(sizes)
-    return listed
+    listed = set(tpu._facts.processes) or {1}
+    if len(listed) > 1:
+        return list(tpu._facts.processes)
+    if listed == {1} and len(set(sizes)) == 1:
+        return [inherited.processes_per_worker(sizes[0])] * len(sizes)
+    return [min(listed)] * len(sizes)
 
 
 def _is_confined(inherited: Inherited, sizes: Sequence[int], processes: Sequence[int]) -> bool:
@@ -186,26 +194,31 @@ def _is_confined(inherited: Inherited, sizes: Sequence[int], processes: Sequence
     return max(processes) > 1 and inherited.confines_to_one_process()
 
 
-def _in_multislice(worker: Worker) -> Worker:
-    job, endpoints = worker.inherited.multislice(), worker.slice_endpoints
-    within = worker.position[1]
+def _on_one_host(found: Found, machine: Machine, inherited: Inherited, listed_rank: int | None) -> Worker:
+    hosts = inherited.hosts(HOSTNAMES)[0]
+    host = hosts[0] if len(hosts) == 1 and machine.matches(hosts) else "localhost"
+    endpoint = join_endpoint(host, split_endpoint(found.tpu.endpoints[0])[1] or 0)
+    processes = 1 if inherited.confines_to_one_process() else inherited.processes_per_worker(1)
+    return Worker(found, [endpoint], [1], [processes], 0, listed_rank, machine, inherited, confined=True)
+
+
+def _in_multislice(worker: Worker, job: Multislice) -> Worker:
+    endpoints = worker.slice_endpoints
     worker = worker._replace(
         endpoints=endpoints,
         sizes=[len(endpoints)],
         processes=[worker.containers],
-        rank=within,
+        rank=worker.position[1],
         multislice=job,
     )
-    hosts = [split_endpoint(each)[0] for each in endpoints]
     # Process 0 starts the coordinator, so no process would find one elsewhere.
-    if job and not says_localhost(hosts):
-        misplaced = differ(job.coordinator, hosts[0]) if job.slice_id == 0 else job.coordinator in hosts
-        if misplaced and is_ip(job.coordinator):
-            raise Ambiguous(
-                f"{worker.inherited.quote(MEGASCALE_COORDINATOR)} does not fit "
-                f"{worker.inherited.quote(SLICE_ID)}, on a slice whose first host is {hosts[0]}. "
-                "The coordinator must be the first host of slice 0."
-            )
+    hosts = [*map(host_of, endpoints)]
+    elsewhere = job.slice_id == 0 and is_ip(job.coordinator) and differ(job.coordinator, hosts[0])
+    if (elsewhere or worker.is_other_than_first(job.coordinator)) and not says_localhost(hosts):
+        raise Ambiguous(
+            f"{worker.inherited.quote(MEGASCALE_COORDINATOR)} does not fit {SLICE_ID}={job.slice_id}, on a "
+            f"slice whose first host is {hosts[0]}. The coordinator must be the first host of slice 0."
+        )
     return worker
 
 
@@ -238,7 +251,7 @@ def identify(
     tpu, located = worker.found.tpu, worker.found.located
     known: Mapping[str, Any] = located._asdict() if located else {}
     if tpu.slices and not located:
-        own_slice, _ = _frameworks.position(slice_sizes(tpu, worker.inherited), worker.listed_rank or 0)
+        own_slice, _ = _frameworks.position([size for _, size in tpu._slices], worker.listed_rank or 0)
         known = resolver.service.summary(Target((tpu.slices[own_slice]["name"],)), worker.found.options)
     index, within = worker.position
     whole = {"name": tpu.name, "zone": known.get("zone"), "project": known.get("project")}

@@ -70,14 +70,14 @@ class Poll(Generic[T]):
         self._sent = 0.0
         self._resume = 0.0
         self._pause = _FIRST_PAUSE
-        self._doubts = 0
-        self._stale_answers = 0  # in a row
+        self._doubts = 0  # calls of `distrust` in a row
+        self._stale_in_a_row = 0
         self._random = random.SystemRandom()  # jobs give every host the same seed
 
     @property
     def only_stale(self) -> bool:
         """Whether every replica has had its turn since the last answer that was not stale."""
-        return self._stale_answers >= len(self._replicas)
+        return self._stale_in_a_row >= len(self._replicas)
 
     def start_from(self, outcome: T, etag: str | None) -> None:
         """The service has just given this answer, so the first request can be held."""
@@ -92,7 +92,7 @@ class Poll(Generic[T]):
         """Like `next`, but an answer that would end a wait gets longer to come from a new listing."""
         seen = self.next(deadline)
         left = min(deadline - time.monotonic(), _LONGEST_HOLD)
-        if left <= 0 or not self._needs_longer(seen):
+        if left <= 0 or not self._may_be_fresher_later(seen):
             return seen
         insists = self.fresh == "insist"
         again = self._ask(Hold(None, left if insists else min(left, LONGEST_PREFERENCE)))
@@ -106,7 +106,7 @@ class Poll(Generic[T]):
         self._doubts += 1
         self._back_off(_BRIEF_PAUSE if briefly and self._doubts <= _BRIEF_DOUBTS else _LONGEST_PAUSE)
 
-    def _needs_longer(self, seen: Sighting[T]) -> bool:
+    def _may_be_fresher_later(self, seen: Sighting[T]) -> bool:
         if not self.fresh or seen.fresh or isinstance(seen.outcome, (NotFound, NotReady)):
             return False
         if self.fresh == "prefer" and (seen.stale or isinstance(seen.outcome, Unavailable)):
@@ -141,14 +141,14 @@ class Poll(Generic[T]):
         if seen.stale:
             self._replicas.pass_over()
         if not isinstance(seen.outcome, Unavailable):
-            self._stale_answers = self._stale_answers + 1 if seen.stale else 0
+            self._stale_in_a_row = self._stale_in_a_row + 1 if seen.stale else 0
         self._pace(seen, hold)
         self._last = seen
         return seen
 
     def _read(self, reply: Reply) -> Sighting[T]:
         if reply.status == 429:
-            self._rest(_retry_after(reply) * self._random.uniform(1, 1.5))
+            self._sleep_before_next(_retry_after(reply) * self._random.uniform(1, 1.5))
         seen: Sighting[T]
         if reply.status == 304 and self.held and self._last:
             seen = Sighting(self._last.outcome, self._last.etag)
@@ -176,10 +176,10 @@ class Poll(Generic[T]):
             self._back_off(_LONGEST_PAUSE if seen.etag == hold.etag else _BRIEF_PAUSE)
 
     def _back_off(self, longest: float) -> None:
-        self._rest(min(self._pause, longest) * self._random.uniform(0.5, 1))
+        self._sleep_before_next(min(self._pause, longest) * self._random.uniform(0.5, 1))
         self._pause = min(self._pause * 2, max(self._pause, longest))
 
-    def _rest(self, seconds: float) -> None:
+    def _sleep_before_next(self, seconds: float) -> None:
         self._resume = max(self._resume, time.monotonic() + seconds)
 
 

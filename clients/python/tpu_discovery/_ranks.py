@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from ._errors import Ambiguous, InvalidRequest, NotFound, Unavailable
 from ._frameworks import HOSTNAMES, SLICE_COUNT, SLICE_ID, WORKER_ID, check_rank
+from ._host_lists import says_localhost
 from ._inherited import PROCESSES, Inherited
 from ._machine import Machine
 from ._results import Resolution
@@ -14,10 +15,13 @@ GIVE_RANK = "give --rank (rank= in Python)"
 
 
 def slice_sizes(found: Resolution, inherited: Inherited) -> list[int]:
-    """How many workers each slice has. A bare list of endpoints is divided by MEGASCALE_NUM_SLICES."""
+    """How many workers each slice has. MEGASCALE_NUM_SLICES divides a bare list, or a Job of several."""
     total = len(found.endpoints)
     if not total:
         raise InvalidRequest(f"{found.master or 'local'!r:.80} has no workers. Give a TPU's name.")
+    if len(found.slices) == 1 and not found._facts.group:
+        count, size = inherited.number(SLICE_COUNT) or 1, _own_slice_size(found, inherited)
+        return [size] * count if size * count == total else [total]
     if found.slices:
         return [each["worker_count"] for each in found.slices]
     if found._facts.processes:  # from a host variable, which lists one slice
@@ -40,22 +44,21 @@ def own_rank(
     environ: Mapping[str, str],
     processes: Sequence[int] = (),
 ) -> int:
-    """The one worker that has this machine's address. Failing that, `given` or else the variables choose.
-
-    `given` may not contradict the addresses: two machines would then start as one worker.
-    """
+    """`given`, or else the one worker that has this machine's address. Failing that, the variables choose."""
+    if given is not None:
+        check_rank(given, len(hosts))
+        return given
     matched = machine.matches(hosts)
-    if given is None and len(matched) == 1:
+    if len(matched) == 1:
         return min(matched)
-    source, claimed = _claim(sizes, processes or [1] * len(sizes), given, Inherited(environ))
+    source, claimed = _ranks_in_variables(sizes, processes or [1] * len(sizes), Inherited(environ))
     allowed = claimed & matched if matched else claimed
     if len(allowed) == 1:
         return min(allowed)
     if not allowed:
-        fix = "Correct or drop the rank" if given is not None else f"Correct or unset that, or {GIVE_RANK}"
         raise Ambiguous(
             f"This machine's address or host name makes it rank {_either(matched)}, "
-            f"but {source} makes it rank {_either(claimed)}. {fix}."
+            f"but {source} makes it rank {_either(claimed)}. Correct or unset that, or {GIVE_RANK}."
         )
     variables = WORKER_ID if len(sizes) == 1 else f"{WORKER_ID} and {SLICE_ID}"
     if matched or source:
@@ -86,13 +89,18 @@ def own_process(worker: int, count: int, inherited: Inherited) -> int:
     )
 
 
-def _claim(
-    sizes: Sequence[int], processes: Sequence[int], given: int | None, inherited: Inherited
+def _own_slice_size(found: Resolution, inherited: Inherited) -> int:
+    """By the variables, or 0. A Job may span several slices, and the service lists it as one."""
+    if found._facts.namespace and inherited.confines_to_one_host():
+        return 1
+    hosts = inherited.hosts(HOSTNAMES)[0]
+    return 0 if says_localhost(hosts) else len(hosts)
+
+
+def _ranks_in_variables(
+    sizes: Sequence[int], processes: Sequence[int], inherited: Inherited
 ) -> tuple[str, set[int]]:
-    """What says which rank this is, if anything does, and the ranks that it allows."""
-    if given is not None:
-        check_rank(given, sum(sizes))
-        return "the rank given", {given}
+    """The variables that say which rank this is, if any do, and the ranks that they allow."""
     own = inherited.checked_number(WORKER_ID)
     index = inherited.checked_number(SLICE_ID) if len(sizes) > 1 else None
     said = {WORKER_ID: own, SLICE_ID: index}

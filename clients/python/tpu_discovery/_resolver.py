@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 Outcome = Union[Resolution, DiscoveryError]
-Review = Callable[[DiscoveryError], Outcome]
+OnError = Callable[[DiscoveryError], Outcome]
 Check = Callable[[Resolution], Union[DiscoveryError, None]]
 
 BUSY = "the service is only busy, and may know that the TPU is gone. Give --wait (wait= in Python)"
@@ -70,53 +70,53 @@ class Resolver:
         return self.ask(target, options, partial(self.fall_back, target, options))
 
     def ask(
-        self, target: Target, options: Options, review: Review, check: Check = lambda found: None
+        self, target: Target, options: Options, on_error: OnError, check: Check = lambda found: None
     ) -> Resolution:
-        """Return the service's answer, once `check` has no objection to it.
+        """Return the service's answer, once `check` returns no error for it.
 
-        `review` may put something in place of a first error. It gets no second chance, so the environment
-        never overrules what the service has said.
+        `on_error` may give a fallback for the first error only, so that the environment never overrules
+        what the service has said.
         """
         if self.waits or options.fresh:
-            return self.wait_for(self.service.poll(target, options), review, check)
+            return self.wait_for(self.service.poll(target, options), on_error, check)
         try:
             found = self.service.resolve(target, options)
         except (NotFound, NotReady, Unavailable) as error:
-            outcome = review(error)
+            outcome = on_error(error)
         else:
             outcome = check(found) or found
         if isinstance(outcome, DiscoveryError):
             raise outcome
         return outcome
 
-    def ask_next(
-        self, target: Target, options: Options, review: Review, check: Check = lambda found: None
+    def ask_after_listing(
+        self, target: Target, options: Options, on_error: OnError, check: Check = lambda found: None
     ) -> Resolution:
         """Like `ask`, after a question that has already waited for a new listing."""
         if options.fresh != "insist":
-            return self.ask(target, options._replace(fresh=None), review, check)
+            return self.ask(target, options._replace(fresh=None), on_error, check)
         found = self.ask(target, options._replace(fresh=None), lambda error: error, check)
         lags = (found.age or 0) > time.monotonic() - self._began  # another replica has answered
-        return self.ask(target, options, review, check) if lags else found
+        return self.ask(target, options, on_error, check) if lags else found
 
     def wait_for(
         self,
         poll: Poll[T],
-        review: Callable[[DiscoveryError], T | DiscoveryError] = lambda error: error,
+        on_error: Callable[[DiscoveryError], T | DiscoveryError] = lambda error: error,
         check: Callable[[T], DiscoveryError | None] = lambda found: None,
     ) -> T:
         first = poll.next_fresh(self.deadline).outcome
-        outcome = review(first) if isinstance(first, DiscoveryError) else check(first) or first
+        outcome = on_error(first) if isinstance(first, DiscoveryError) else check(first) or first
         while isinstance(outcome, DiscoveryError):
-            self.outlast(outcome)
+            self.raise_unless_waiting(outcome)
             latest = poll.next_fresh(self.deadline).outcome
             # A service with no room for another waiter has not taken back what it said.
             if not is_busy(latest):
                 outcome = latest if isinstance(latest, DiscoveryError) else check(latest) or latest
         return outcome
 
-    def outlast(self, error: DiscoveryError) -> None:
-        """Raise the error, unless time may mend it and there is time left."""
+    def raise_unless_waiting(self, error: DiscoveryError) -> None:
+        """Raise the error, unless waiting may help and there is time left."""
         if not isinstance(error, (NotFound, NotReady, Unavailable)) or time.monotonic() >= self.deadline:
             raise error
         self.listener.waiting(error)
@@ -148,8 +148,8 @@ class Resolver:
         self.listener.chose(f"No name was given, so {variable} names the TPU: {own.name!r}.")
         options = with_defaults(options, own)
         # KubeRay and LeaderWorkerSet put names of their own in TPU_NAME.
-        review = self._own_hosts if variable == NAME else self.fall_back
-        return self.ask(own, options, partial(review, own, options))
+        on_error = self._fall_back_on_hosts if variable == NAME else self.fall_back
+        return self.ask(own, options, partial(on_error, own, options))
 
     def _resolve_located(self, options: Options, why: str) -> Resolution:
         self.listener.chose(f"No name was given, and {why}. So this machine's addresses are looked up.")
@@ -158,7 +158,7 @@ class Resolver:
         except (Ambiguous, NotFound, Unavailable) as error:
             raise unlocated(why, error) from None
         options = with_defaults(options, target)
-        return self.ask_next(target, options, partial(self.fall_back, target, options))
+        return self.ask_after_listing(target, options, partial(self.fall_back, target, options))
 
     def _instead_of_localhost(self, variable: str, local: Resolution, options: Options) -> Resolution:
         """GKE can set `localhost` on a slice of several hosts, so the service is asked first."""
@@ -168,7 +168,7 @@ class Resolver:
             return local
         with contextlib.suppress(Ambiguous, Denied):
             if isinstance(target := self.service.poll_whoami(options).next().outcome, Target):
-                found = self.ask_next(target, with_defaults(options, target), lambda error: error)
+                found = self.ask_after_listing(target, with_defaults(options, target), lambda error: error)
                 if len(found.endpoints) == 1:
                     return local
                 self.listener.warn(f"Ignoring {variable}: this machine is a worker of {found.name!r}.")
@@ -179,7 +179,7 @@ class Resolver:
             return self._resolve_located(options, str(why))
         return local
 
-    def _own_hosts(self, target: Target, options: Options, error: DiscoveryError) -> Outcome:
+    def _fall_back_on_hosts(self, target: Target, options: Options, error: DiscoveryError) -> Outcome:
         if not (self.fallback and isinstance(error, NotFound)):
             return self.fall_back(target, options, error)
         try:

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _TURN = 10.0  # seconds for which one question is waited on, before the other is asked again
+_NEW_POD = 10.0  # seconds of a wait that a new pod's address gets to be listed, before the variables answer
 
 
 class Found(NamedTuple):
@@ -38,7 +39,11 @@ class Found(NamedTuple):
 
 
 class Search:
-    """For one launch. `as_worker` says that a Kubernetes slice must have this pod among its workers."""
+    """For one launch. `as_worker` says that a Kubernetes slice must have this pod among its workers.
+
+    With no name there are two questions. `named` is the service's answer for the hint, which is the
+    inherited TPU_NAME or TPU_CONFIG. `located` is its answer for this machine's addresses.
+    """
 
     def __init__(self, resolver: Resolver, options: Options, machine: Machine, *, as_worker: bool) -> None:
         self._resolver = resolver
@@ -49,8 +54,9 @@ class Search:
         self._environment = Environment(os.environ)
         self._inherited = Inherited(os.environ)
         self._in_multislice = (self._inherited.number(SLICE_COUNT) or 1) > 1
-        self._whereabouts: Target | None = None
-        self._listed_hint: Target | None = None
+        self._hint = self._environment.hint()
+        self._known_hint: Target | None = None  # the hint, if the service lists it
+        self._located: Target | None = None
         self._internal_hosts: dict[Resolution, list[str]] = {}
 
     def find(self, name: str | Sequence[str] | None) -> Found:
@@ -60,35 +66,41 @@ class Search:
         elif text:
             target = parse_target(text)
             self._options = narrow(self._options, target)
-            tpu = self._resolver.ask(target, self._options, partial(self._for_name, target), self._objection)
+            fallback = partial(self._fallback_for_name, target)
+            tpu = self._resolver.ask(target, self._options, fallback, self._not_a_worker)
         else:
             tpu = self._own_job()
-        hint, names = self._listed_hint, {tpu.name, tpu._facts.group, *(each["name"] for each in tpu.slices)}
-        other = hint.name if hint and not names.issuperset(hint.names) else None
-        return Found(tpu, self._options, self._hosts(tpu), self._whereabouts, other)
+        hint, names = self._known_hint, {tpu.name, tpu._facts.group, *(each["name"] for each in tpu.slices)}
+        other = hint.name if hint and hint.name != tpu.name and not names.issuperset(hint.names) else None
+        return Found(tpu, self._options, self._hosts(tpu), self._located, other)
 
     def _own_job(self) -> Resolution:
-        """Ask by the inherited name, whose URL a whole slice shares, and by address if that leaves doubt."""
-        hint = self._environment.hint()
-        if self._inherited.confines_to_one_host():  # then the health of the other hosts does not matter
+        """Ask by the hint, whose URL a whole slice shares, and by address if that leaves doubt."""
+        hint, deadline, confined = self._hint, self._resolver.deadline, self._inherited.confines_to_one_host()
+        if confined:  # then the health of the other hosts does not matter
             self._options = self._options._replace(allow=",".join(ALLOWANCES))
         by_name = self._service.poll(hint, with_defaults(self._options, hint)) if hint else None
         by_address = self._service.poll_whoami(self._options._replace(fresh=None) if hint else self._options)
-        named = _outcome(by_name, self._resolver.deadline) if by_name else None
+        named = _outcome(by_name, deadline) if by_name else None
         if hint and isinstance(named, Resolution) and self._needs_no_whoami(named):
-            return self._whole(hint, named)
+            self._known_hint = hint
+            return self._whole_job(hint, named)
         located: Target | DiscoveryError
         if isinstance(named, Unavailable) and (is_busy(named) or not named.problem):
             located = named  # a second question would fare no better, and double the time to fall back
         else:
-            located = _outcome(by_address, self._resolver.deadline)
-        outcome = self._choose(hint, named, located)
+            located = _outcome(by_address, deadline)
+        if not confined and (named is None or isinstance(named, NotFound)):
+            listed_by = min(deadline, time.monotonic() + _NEW_POD)
+            while isinstance(located, NotFound) and time.monotonic() < listed_by:
+                located = _outcome(by_address, listed_by)
+        outcome = self._choose(named, located)
         if isinstance(outcome, DiscoveryError):
-            outcome = self._for_no_name(hint, named, located, outcome)
+            outcome = self._fallback_for_no_name(named, located, outcome)
         while isinstance(outcome, DiscoveryError):
-            self._resolver.outlast(_with_no_name(outcome))
+            self._resolver.raise_unless_waiting(_with_no_name(outcome))
             named, located = self._ask_again(by_name, by_address, named)
-            outcome = self._choose(hint, named, located)
+            outcome = self._choose(named, located)
         return outcome
 
     def _needs_no_whoami(self, named: Resolution) -> bool:
@@ -99,6 +111,7 @@ class Search:
     def _ask_again(
         self, by_name: Poll[Resolution] | None, by_address: Poll[Target], named: Outcome | None
     ) -> tuple[Outcome | None, Target | DiscoveryError]:
+        """Wait on the question whose answer is the likelier to change, then ask the other."""
         if by_name is None:
             return None, _outcome(by_address, self._resolver.deadline)
         by_name.fresh = by_name.fresh if by_name.fresh == "insist" else None
@@ -108,36 +121,43 @@ class Search:
         located = _outcome(by_address, turn)
         return _outcome(by_name, 0), located
 
-    def _choose(
-        self, hint: Target | None, named: Outcome | None, located: Target | DiscoveryError
-    ) -> Outcome:
-        self._listed_hint = hint if isinstance(named, (Resolution, NotReady, Gone)) else None
+    def _choose(self, named: Outcome | None, located: Target | DiscoveryError) -> Outcome:
+        """The address decides. The hint does only where it agrees, or the address is not known."""
+        hint = self._hint
+        self._known_hint = hint if isinstance(named, (Resolution, NotReady, Gone)) else None
         if isinstance(located, Target):
-            self._whereabouts = located
+            self._located = located
             if not (hint and named and located.name in hint.names):
-                return self._located(located)
-        elif _is_one_slice(located) and self._in_multislice:
-            return self._located(Target((str(located.problem["name"]),)))
-        elif _is_one_slice(located) or isinstance(located, NotReady) or named is None:
+                return self._resolve_job(located)
+        elif _group_is_unknown(located) and self._in_multislice:
+            return self._resolve_job(Target((str(located.problem["name"]),)))
+        elif _group_is_unknown(located) or isinstance(located, NotReady) or named is None:
             return located
         elif isinstance(named, NotFound):
             return type(located)(f"{named} {located}", code=located.code, problem=located.problem)
         if hint and isinstance(named, Resolution):
-            return self._objection(named) or self._whole(hint, named)
+            if refusal := self._not_a_worker(named):
+                return refusal
+            if isinstance(located, Unavailable) and not self._machine.matches(self._hosts(named)):
+                self._resolver.listener.warn(
+                    f"Using the inherited name {hint.name!r}, though no worker of it has this machine's "
+                    f"address. {located}"
+                )
+            return self._whole_job(hint, named)
         if isinstance(located, Target) and hint and len(hint.names) == 1:
-            return self._located(located)  # the name alone may be ambiguous, or mean a twin
+            return self._resolve_job(located)  # the name alone may be ambiguous, or mean a namesake
         return named
 
-    def _located(self, target: Target, own_slice: Resolution | None = None) -> Resolution:
+    def _resolve_job(self, target: Target, own_slice: Resolution | None = None) -> Resolution:
         self._options = with_defaults(self._options, target)
-        review = partial(self._for_located, target, own_slice)
-        return self._resolver.ask_next(target, self._options, review, self._objection)
+        fallback = partial(self._fallback_for_job, target, own_slice)
+        return self._resolver.ask_after_listing(target, self._options, fallback, self._not_a_worker)
 
-    def _whole(self, hint: Target, named: Resolution) -> Resolution:
+    def _whole_job(self, hint: Target, named: Resolution) -> Resolution:
         self._options = with_defaults(self._options, hint)
-        return self._located(Target((named._facts.group,)), named) if named._facts.group else named
+        return self._resolve_job(Target((named._facts.group,)), named) if named._facts.group else named
 
-    def _objection(self, tpu: Resolution) -> NotFound | None:
+    def _not_a_worker(self, tpu: Resolution) -> NotFound | None:
         """A pod that replaces a worker, or is left over from an earlier one, has a worker's variables too."""
         if not self._as_worker or self._machine.matches(self._hosts(tpu)) or not self._has_pods(tpu):
             return None
@@ -163,38 +183,44 @@ class Search:
             self._internal_hosts[tpu] = self._service.resolve(parse_target(tpu.name or ""), internal).hosts
         return self._internal_hosts[tpu]
 
-    def _for_name(self, target: Target, error: DiscoveryError) -> Outcome:
+    def _fallback_for_name(self, target: Target, error: DiscoveryError) -> Outcome:
         if self._resolver.fallback and isinstance(error, Unavailable):
             with contextlib.suppress(Unusable):
                 if self._environment.is_own_slice(target.name) and not self._environment.lists_endpoints():
-                    return self._own_slice(target, error)
+                    return self._from_variables(target, error)
         return self._resolver.fall_back(target, self._options, error)
 
-    def _for_located(self, target: Target, own_slice: Resolution | None, error: DiscoveryError) -> Outcome:
-        """The service knows of this job, so only variables that describe all of it may stand in."""
+    def _fallback_for_job(
+        self, target: Target, own_slice: Resolution | None, error: DiscoveryError
+    ) -> Outcome:
+        """The service knows of this job, so only variables that describe all of it may answer."""
         if isinstance(error, NotReady):
-            # A platform starts its pods one by one, with the whole job in their variables.
             whole = self._in_multislice or error.problem.get("name") == target.name
-            starts = whole and not (self._resolver.waits or self._environment.hint())
-            return self._own_slice(target, error) if starts else error
+            return self._from_variables(target, error) if whole and self._may_start_early() else error
         if self._in_multislice and self._resolver.fallback and isinstance(error, (NotFound, Unavailable)):
-            return own_slice or self._own_slice(None, error)
+            return own_slice or self._from_variables(None, error)
         return error
 
-    def _for_no_name(
-        self, hint: Target | None, named: Outcome | None, located: object, error: DiscoveryError
-    ) -> Outcome:
-        """The host variables answer where the service knows nothing of this machine or of the name."""
+    def _fallback_for_no_name(self, named: Outcome | None, located: object, error: DiscoveryError) -> Outcome:
+        """The host variables answer where the service knows nothing of this machine or of the hint."""
+        hint = self._hint
+        if isinstance(located, NotReady) and self._in_multislice and self._may_start_early():
+            return self._from_variables(None, error)  # an earlier slice has no workers yet
         unknown = (NotFound, Unavailable) if hint else (NotFound, Unavailable, Ambiguous, Denied)
-        if isinstance(named, Resolution) or not isinstance(error, unknown) or _is_one_slice(located):
+        if isinstance(named, Resolution) or not isinstance(error, unknown) or _group_is_unknown(located):
             return error
         if hint and len(hint.names) > 1:
             return no_fallback(error, "it describes one TPU, not a list")
         if not self._resolver.fallback and (hint or self._in_multislice):
             return error
-        return self._own_slice(hint, error)
+        return self._from_variables(hint, error)
 
-    def _own_slice(self, target: Target | None, error: DiscoveryError) -> Outcome:
+    def _may_start_early(self) -> bool:
+        """A platform starts its pods one by one, with the whole job in their variables."""
+        waits_or_named = self._resolver.waits or self._known_hint
+        return not waits_or_named and (self._resolver.fallback or not self._hint)
+
+    def _from_variables(self, target: Target | None, error: DiscoveryError) -> Outcome:
         try:
             variable, found = self._environment.own_slice(target and target.name, self._options)
         except Unusable as why:
@@ -221,7 +247,7 @@ def _with_no_name(error: DiscoveryError) -> DiscoveryError:
     return type(error)(detail, code=error.code, problem=error.problem)
 
 
-def _is_one_slice(located: object) -> bool:
+def _group_is_unknown(located: object) -> bool:
     """Whether `/whoami` found this machine, in a slice whose group the service cannot list."""
     problem = located.problem if isinstance(located, Unavailable) else {}
     return "name" in problem and "unchecked" not in problem

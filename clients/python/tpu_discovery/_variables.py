@@ -21,9 +21,9 @@ from ._frameworks import (
     WORKER_ID,
     Job,
 )
-from ._host_lists import says_localhost
+from ._host_lists import differ, same_host, says_localhost
 from ._inherited import HOST_BOUNDS, PROCESS_BOUNDS, PROCESSES, TASK_ID, shorten
-from ._placement import Worker, differ
+from ._placement import Worker
 from ._ranks import own_process
 
 _ONE_HOST = (HOST_BOUNDS, PROCESS_BOUNDS, "TPU_CHIPS_PER_PROCESS_BOUNDS", "TPU_TOPOLOGY")
@@ -58,6 +58,7 @@ def launch(worker: Worker, settings: Settings) -> Launch:
 
 
 def _rendered(worker: Worker, settings: Settings) -> dict[str, str]:
+    """The framework's variables, before any inherited one is kept."""
     framework, coordinator_port, megascale_port = settings
     endpoints, sizes, processes = worker.endpoints, worker.sizes, worker.processes
     if job := worker.multislice:
@@ -96,6 +97,7 @@ def _slice(worker: Worker, variables: dict[str, str]) -> dict[str, str]:
 
 
 def _megascale(worker: Worker, variables: dict[str, str], given_port: int | None) -> dict[str, str]:
+    """What takes the place of the rendered MEGASCALE_* variables."""
     inherited = worker.inherited
     if worker.slice_count == 1:
         if inherited.number(SLICE_COUNT) == 1 and not inherited.number(SLICE_ID):
@@ -120,26 +122,38 @@ def _keeps_megascale_coordinator(worker: Worker) -> bool:
     if worker.multislice or host == first:
         return True
     numbered_alike = not {SLICE_COUNT, SLICE_ID} & set(worker.disagreements())
-    return bool(host) and numbered_alike and not says_localhost([host]) and not differ(host, first)
+    plainly_wrong = says_localhost([host]) or differ(host, first) or worker.is_other_than_first(host)
+    return bool(host) and numbered_alike and not plainly_wrong
 
 
 def _coordinator(worker: Worker, variables: dict[str, str], given_port: int | None) -> dict[str, str]:
-    """A name for the first host is kept only if every worker can tell that it is one."""
+    """The inherited coordinator and port, as far as they are kept."""
     inherited = worker.inherited
-    if worker.slice_count > 1:
-        alias = inherited.endpoint(MEGASCALE_COORDINATOR)[0] if _keeps_megascale_coordinator(worker) else None
-    else:
-        alias = inherited.hosts(HOSTNAMES)[0][0] if worker.agrees_with_list(HOSTNAMES) else None
     if COORDINATOR in variables:
         host, port = inherited.endpoint(COORDINATOR)
-        if host in (alias, host_of(variables[COORDINATOR])):
+        if _is_first_host(worker, host):
             own_port = int(variables[COORDINATOR].rpartition(":")[2])
             return {COORDINATOR: join_endpoint(host, given_port or port or own_port)}
     if MASTER_HOST in variables:
-        port = given_port or inherited.number(MASTER_PORT)
-        kept = {MASTER_HOST: alias} if alias and inherited.text(MASTER_HOST) == alias else {}
-        return {**kept, MASTER_PORT: str(port or variables[MASTER_PORT])}
+        (host, stray_port), port = inherited.endpoint(MASTER_HOST), inherited.number(MASTER_PORT)
+        kept = {MASTER_HOST: host} if not stray_port and _is_first_host(worker, host) else {}
+        return {**kept, MASTER_PORT: str(given_port or port or variables[MASTER_PORT])}
     return {}
+
+
+def _is_first_host(worker: Worker, host: str) -> bool:
+    """Whether every worker of the job can tell that this is the first one's address or name."""
+    inherited = worker.inherited
+    known = [worker.multislice.coordinator if worker.multislice else host_of(worker.endpoints[0])]
+    if worker.slice_count > 1:
+        known += (
+            [inherited.endpoint(MEGASCALE_COORDINATOR)[0]] if _keeps_megascale_coordinator(worker) else []
+        )
+    elif len(worker.endpoints) == 1 and says_localhost([host]):
+        return True
+    elif worker.agrees_with_list(HOSTNAMES):
+        known += inherited.hosts(HOSTNAMES)[0][:1]
+    return any(same_host(host, each) for each in known)
 
 
 def _misleading(worker: Worker, variables: dict[str, str]) -> list[str]:

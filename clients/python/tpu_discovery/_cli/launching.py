@@ -106,6 +106,11 @@ def _supervise(
         own_rank=worker.listed_rank if worker else None,
         alone=bool(worker and worker.confined and worker.listed_rank is not None),
     )
+    if worker and worker.multislice and found.tpu.origin == "service":
+        terminal.warn(
+            f"Only this slice is watched, since the others are not listed as one job with it. To stop on the "
+            f"loss of any of the {worker.slice_count}, name them all."
+        )
     supervisor = Supervisor(watch, _GRACE if args.grace is None else args.grace)
     try:
         status = supervisor.run(args.after_dashes, environ)
@@ -160,5 +165,9 @@ def _find(client: Client, args: argparse.Namespace) -> tuple[Found, Worker | Non
 
     options = check_options(flags.keywords(args)).preferring_fresh()
     found, worker = find_tpu(client._resolver(args.wait), flags.names(args), args.rank, options)
+    if found.other_tpu:
+        terminal.warn(
+            f"Ignoring the inherited name {found.other_tpu!r}: this machine is in {found.tpu.name!r}."
+        )
     flags.warn_if_stale(found.tpu)
     return found, worker
