@@ -47,5 +47,5 @@ def _ask(job: jobs.Job) -> tuple[float, float]:
             replies = hosts.hear()
             seconds += hosts.last_heard - began
             cpu += job.replica.cpu_seconds() - before
-        jobs.check(job, replies, first)
+        jobs.check(job, "/env", replies, first)
     return seconds, cpu

@@ -22,7 +22,10 @@ _QUESTIONS: dict[str, Callable[[int], bytes]] = {
     "/master": lambda rank: get(jobs.MASTER),
     "/whoami": lambda rank: get("/whoami"),
     "/env?rank=": lambda rank: get(f"{jobs.ENV}&rank={rank}"),
-    "/env by address, fresh": lambda rank: get(jobs.ENV, "Prefer: fresh\r\n"),
+    "/env by address": lambda rank: get(jobs.ENV),
+    # What a Client with no name asks, in turn. The second is every worker's address, about 170 kB.
+    "/whoami, fresh": lambda rank: get("/whoami", "Prefer: fresh\r\n"),
+    "/endpoints": lambda rank: get(f"/tpus/{jobs.NAME}/endpoints"),
 }
 
 
@@ -30,7 +33,7 @@ def measure() -> Figures:
     figures = {}
     with jobs.ready(HOSTS) as job:
         requests = {name: list(map(question, range(HOSTS))) for name, question in _QUESTIONS.items()}
-        results = alternate({name: partial(_burst, job, each) for name, each in requests.items()})
+        results = alternate({name: partial(_burst, job, name, each) for name, each in requests.items()})
         for name, (seconds, connecting, connected) in results.items():
             figures |= {
                 f"{name}, last answer, s": seconds,
@@ -40,17 +43,15 @@ def measure() -> Figures:
                 f"{name}, kept alive, CPU against /master": connected / results["/master"][2],
             }
         # These add CPU of their own, so they join a round that is not timed.
-        with bystander(job.replica.url, [jobs.UNCACHED, "/healthz"]) as longest:
-            launches = [_with_clients(job, each) for each in requests.values()]
-        return figures | {
-            "a Client's launch among them, longest, s": max(launches),
-            "uncached look-up, longest, s": longest[jobs.UNCACHED],
-            "/healthz, longest, s": longest["/healthz"],
-            "peak MB": job.replica.peak_megabytes(),
-        }
+        for name, each in requests.items():
+            job.replica.await_rest()
+            with bystander(job.replica.url, [jobs.UNCACHED, "/healthz"]) as longest:
+                figures[f"{name}, a Client's launch meanwhile, longest, s"] = _with_clients(job, name, each)
+            figures[f"{name}, uncached look-up or /healthz meanwhile, longest, s"] = max(longest.values())
+        return figures | {"peak MB": job.replica.peak_megabytes()}
 
 
-def _burst(job: jobs.Job, requests: Sequence[bytes]) -> tuple[float, float, float]:
+def _burst(job: jobs.Job, route: str, requests: Sequence[bytes]) -> tuple[float, float, float]:
     """The seconds to the last answer; and the CPU for each host, on new connections and then on the same."""
     job.replica.await_rest()
     cpu = [job.replica.cpu_seconds()]
@@ -62,20 +63,20 @@ def _burst(job: jobs.Job, requests: Sequence[bytes]) -> tuple[float, float, floa
             cpu.append(job.replica.cpu_seconds())
             if len(cpu) == 2:
                 seconds = hosts.last_heard - began
-            jobs.check(job, replies)
+            jobs.check(job, route, replies)
     return seconds, (cpu[1] - cpu[0]) / HOSTS, (cpu[2] - cpu[1]) / HOSTS
 
 
-def _with_clients(job: jobs.Job, requests: Sequence[bytes]) -> float:
+def _with_clients(job: jobs.Job, route: str, requests: Sequence[bytes]) -> float:
     def launch(rank: int) -> float:
+        time.sleep(0.5 * rank / HOSTS)  # spread over the time that the crowd takes to connect
         began = time.monotonic()
         with Client(job.replica.url, fallback=False) as client:
             jobs.check_variables(job, rank, client.env(jobs.NAME, framework="jax", rank=rank))
         return time.monotonic() - began
 
-    time.sleep(1)  # for the last crowd's connections to close
     with Crowd(job.replica.port, job.hosts) as hosts, ThreadPoolExecutor(_CLIENTS) as pool:
         launches = pool.map(launch, range(0, HOSTS, HOSTS // _CLIENTS))
         hosts.send(requests)
-        jobs.check(job, hosts.hear())
+        jobs.check(job, route, hosts.hear())
         return max(launches)

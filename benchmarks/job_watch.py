@@ -34,7 +34,9 @@ _OWN_FIGURES = (
 
 
 def measure() -> Figures:
-    results = alternate({route: partial(watch, route, HOSTS) for route in _PATHS} | {"etcd": _etcd})
+    # Values of about the size of a host's answer from each route.
+    etcds = {f"etcd, {size:,} bytes": partial(_etcd, size) for size in (1000, 90)}
+    results = alternate({route: partial(watch, route, HOSTS) for route in _PATHS} | etcds)
     return {
         f"{name}, {label}": value
         for name, values in results.items()
@@ -63,7 +65,7 @@ def watch(route: str, count: int) -> tuple[float, ...]:
             hosts.send([get(path)] * count)
             job.await_waiters(count + _CLIENTS)
             replies, ready, ready_cpu = tell(job.provision)
-        jobs.check(job, replies)
+        jobs.check(job, route, replies)
         assert all(len(each.result().endpoints) == count for each in resolved)
         tags = (re.search(rb"ETag: (.*)\r", reply)[1].decode() for reply in replies)
         hosts.send([get(path, f"If-None-Match: {tag}\r\n") for tag in tags])
@@ -89,7 +91,7 @@ def _shared_cpu(job: jobs.Job, hosts: Crowd) -> float:
     hosts.send([get(jobs.MASTER)] * len(job.hosts))
     replies = hosts.hear()
     spent = job.replica.cpu_seconds() - before
-    jobs.check(job, replies)
+    jobs.check(job, "/master", replies)
     return spent
 
 
@@ -99,10 +101,10 @@ def _idle(server: Running) -> float:
     return 100 * (server.cpu_seconds() - before) / _IDLE_SECONDS
 
 
-def _etcd() -> tuple[float, ...]:
+def _etcd(size: int) -> tuple[float, ...]:
     """Each host watches a key of its own. One transaction writes them all, and one deletes them."""
     keys = [b"/job/%05d" % rank for rank in range(HOSTS)]
-    value = b"variables " * 100  # the size of a host's answer from /env
+    value = b"variables " * (size // 10)
     with etcd.server(HOSTS) as server, Crowd(server.port, [""] * HOSTS) as hosts:
 
         def tell(write: Callable[[], None]) -> tuple[list[bytes], float]:

@@ -73,21 +73,23 @@ def ready(hosts: int) -> Iterator[Job]:
         yield job
 
 
-def check(job: Job, replies: Sequence[bytes], first_rank: int = 0) -> None:
-    """Each reply, to /master, /whoami or /env, must be right for the host that got it."""
+def check(job: Job, route: str, replies: Sequence[bytes], first_rank: int = 0) -> None:
+    """Each reply must be right for the host that got it."""
+    endpoints = json.dumps([f"{host}:8470" for host in job.hosts], separators=(",", ":")).encode()
     for rank, reply in enumerate(replies, first_rank):
         head, _, body = reply.partition(b"\r\n\r\n")
         assert head.startswith(b"HTTP/1.1 200"), reply
-        if body.startswith(b"grpc://"):
+        assert ("fresh" in route) == (b"Preference-Applied: fresh" in head)
+        if route.startswith("/master"):
             assert body == f"grpc://{job.hosts[0]}:8470\n".encode()
-        elif "rank" in (answer := json.loads(body)):
-            assert (answer["name"], answer["slice"], answer["worker"]) == (
-                NAME,
-                *divmod(rank, HOSTS_PER_SLICE),
-            )
-            assert answer["rank"] == rank
+        elif route.startswith("/endpoints"):
+            assert body.startswith(endpoints, body.index(b"["))
+        elif route.startswith("/whoami"):
+            index, worker = divmod(rank, HOSTS_PER_SLICE)
+            expected = {"name": NAME, "slice": index, "worker": worker, "rank": rank}
+            assert expected.items() <= json.loads(body).items()
         else:
-            check_variables(job, rank, answer)
+            check_variables(job, rank, json.loads(body))
 
 
 def check_variables(job: Job, rank: int, variables: dict[str, str]) -> None:

@@ -12,6 +12,7 @@ from .rounds import Figures
 _PROJECTS = [f"bench-{index}" for index in range(50)]
 _ZONES = [f"us-central{index}-a" for index in range(10)]
 _SECONDS = 30
+_LATENCY = 0.1  # seconds for each call
 _UNCACHED = "/tpus/tpu-bench-0-us-central0-a-0/endpoints?max_age={}"
 
 
@@ -35,6 +36,7 @@ def measure() -> Figures:
                     longest = max(longest, time.monotonic() - began)
                 return longest
 
+            emulator.cloud.delay(_LATENCY)
             eventually(lambda: all(scope["freshness"] == "fresh" for scope in scopes()), timeout=120)
             cpu, calls = replica.cpu_seconds(), sum(emulator.cloud.calls().values())
             time.sleep(_SECONDS)

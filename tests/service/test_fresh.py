@@ -117,6 +117,34 @@ def test_askers_share_a_listing_a_second_of_the_scopes_that_can_hold_the_name(em
     assert calls(rig, OTHER_ZONE) == 1
 
 
+def test_other_scopes_are_listed_only_if_the_name_has_left_its_own(emulator, cloud, start):
+    cloud.create(TRAIN)
+    sources = [cloud_source(emulator.grpc_url, zone) for zone in (ZONE, OTHER_ZONE)]
+    rig = start(*sources, polling=True, timing=HOURLY)
+    assert rig.get("/tpus/train?fresh=true").json["zone"] == ZONE
+    assert listings(cloud) == 3
+    cloud.preempt(TRAIN)
+    cloud.create(node_name("train", OTHER_ZONE))
+    assert rig.get("/tpus/train?fresh=true").json["zone"] == OTHER_ZONE
+    assert listings(cloud) == 5
+
+
+@pytest.mark.parametrize("own", ["ip=192.0.2.9", "rank=1"])
+def test_a_fresh_env_finds_a_worker_that_the_last_listing_lacks(cloud, rig, own):
+    path = f"/tpus/train/env?framework=jax&{own}"
+    cloud.create(TRAIN, addresses=["192.0.2.8", "192.0.2.9"])
+    assert rig.get(f"{path}&fresh=true").json["TPU_WORKER_ID"] == "1"
+
+
+def test_env_waits_for_the_callers_address(cloud, rig, park):
+    cloud.create(TRAIN, addresses=["192.0.2.7", "192.0.2.8"])
+    rig.get(f"{MASTER}?fresh=true")
+    (reply,) = park(rig, "/tpus/train/env?framework=jax&ip=192.0.2.9&wait=3e+2")
+    cloud.create(TRAIN, addresses=["192.0.2.7", "192.0.2.9"])
+    rig.get(f"{MASTER}?fresh=true")
+    assert reply().json["TPU_WORKER_ID"] == "1"
+
+
 def test_a_failing_scope_that_lacks_the_name_does_not_spoil_a_fresh_answer(emulator, cloud, start):
     cloud.create(TRAIN)
     cloud.fail(403, zone=OTHER_ZONE)

@@ -12,7 +12,9 @@ from tests.running import eventually, metric
 from tests.service.rig import PROJECT, cloud_source, node_name
 from tests.service.test_queued_resources import JOB, sources
 from tpu_discovery_service.fleet import addresses
+from tpu_discovery_service.fleet.scope import Reading
 from tpu_discovery_service.fleet.snapshot import Timing
+from tpu_discovery_service.sources import SourceError
 
 ENV = "/tpus/job/env?framework=jax"
 
@@ -195,23 +197,22 @@ def test_a_slow_scrape_does_not_hold_up_the_probes(emulator, start):
     assert (statuses, scrape.result().text) == ([200, 200], "True")
 
 
-def test_many_scopes_take_few_threads_and_failing_ones_hold_up_no_other(emulator, cloud, start):
+def test_many_scopes_take_few_threads_and_those_that_hang_hold_up_no_other(emulator, cloud, start):
     class Hanging:
-        """Fails at once, and from then on hangs."""
+        """Fails at its deadline, and from then on never returns."""
 
         def __init__(self, zone):
             self.scope, self.tried = cloud_source(emulator.grpc_url, zone).scope, False
 
         def read(self, timeout):
-            if self.tried:
-                proceed.wait(60)
+            proceed.wait(60 if self.tried else timeout)
             self.tried = True
-            raise OSError
+            raise SourceError("No answer.")
 
     proceed, threads = threading.Event(), threading.active_count()
     many = [Hanging(f"far-away{index}-a") for index in range(200)]
     working = cloud_source(emulator.grpc_url, project=f"{PROJECT}-2")
-    rig = start(*many, working, polling=True, timing=Timing(refresh=0.1, deadline=100, max_stale=300))
+    rig = start(*many, working, polling=True, timing=Timing(refresh=0.1, deadline=0.5, max_stale=300))
     try:
         eventually(lambda: cloud.calls()["ListNodes"] > 5)
         cloud.create(node_name("train", project=f"{PROJECT}-2"))
@@ -219,3 +220,20 @@ def test_many_scopes_take_few_threads_and_failing_ones_hold_up_no_other(emulator
         assert threading.active_count() < threads + 90
     finally:
         proceed.set()
+
+
+def test_a_refresh_that_was_kept_waiting_gets_a_short_deadline_once(emulator, start):
+    class Recording:
+        scope = cloud_source(emulator.grpc_url).scope
+
+        def read(self, timeout):
+            timeouts.append(timeout)
+            if len(timeouts) > 1:
+                raise SourceError("No answer.")
+            return Reading(())
+
+    timeouts = []
+    (poller,) = start(Recording()).replica.refresher.pollers.values()
+    for _ in range(3):
+        poller.refresh(late=True)
+    assert timeouts == [20, 2, 20]

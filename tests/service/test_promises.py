@@ -120,6 +120,8 @@ def test_outages_are_survived_visibly_by_a_file_where_the_api_never_worked(emula
     rig = start(inventory(tmp_path, entry(TRAIN, "192.0.2.99")), cloud_source(emulator.grpc_url)).refresh()
     reply = rig.get("/tpus/train/hosts")
     assert (reply.text, reply.stale) == ("192.0.2.99\n", True)
+    for path in ("/whoami?ip=192.0.2.99", "/tpus", "/targets/prometheus"):
+        assert (rig.get(path).status, rig.get(path).stale) == (200, True)
 
 
 def test_order_is_kept_on_every_route(cloud, start, api_url):

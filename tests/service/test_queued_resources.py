@@ -271,3 +271,35 @@ def test_a_waiting_request_is_not_404_while_its_first_listing_is_under_way(cloud
     assert rig.get("/tpus").status == 503
     requests.refresh()
     assert codes(rig, "job", "absent") == ["not_ready", "not_found"]
+
+
+def test_a_group_that_was_made_again_is_not_served_short_from_the_disk_copy(emulator, cloud, start, tmp_path):
+    cloud.queue(JOB, node_count=2, state="ACTIVE")
+    start(*sources(emulator.grpc_url), state_dir=tmp_path / "state").refresh()
+    cloud.fail(503, **FAIL_REQUESTS)
+    assert codes(start(*sources(emulator.grpc_url), state_dir=tmp_path / "state").refresh(), "job") == [None]
+    for name in ("job-0", "job-1"):  # the first two of a larger request
+        cloud.create(node_name(name), queuedResource=JOB, createTime="2999-01-01T00:00:00Z")
+    rig = start(*sources(emulator.grpc_url), state_dir=tmp_path / "state").refresh()
+    assert codes(rig, "job", "job-0") == ["not_ready", None]
+    cloud.preempt(node_name("job-1"))
+    assert codes(rig.refresh(), "job") == ["gone"]
+
+
+def test_nodes_that_cannot_be_listed_do_not_outlive_their_request(cloud, rig):
+    cloud.queue(JOB, node_count=2, state="ACTIVE")
+    cloud.put_queued(cloud.get(JOB) | {"createTime": "2020-01-01T00:00:00Z"})
+    for name in ("job-0", "job-1"):
+        cloud.update(node_name(name), createTime="2020-01-01T00:00:00Z")
+    rig.refresh()
+    cloud.fail(503, method="ListNodes")
+    steps = [
+        (lambda: None, None),
+        (lambda: cloud.advance(JOB, "SUSPENDED"), "gone"),
+        (lambda: cloud.delete(JOB), "unavailable"),
+        (lambda: cloud.queue(JOB, node_count=2), "not_ready"),
+    ]
+    for step, code in steps:
+        step()
+        rig.now += 5
+        assert codes(rig.refresh(), "job", "job-0") == [code, code]

@@ -1,7 +1,7 @@
 """Ties a view's answer to the question that it put to the snapshot, so that the front can keep it."""
 
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
@@ -9,10 +9,10 @@ from flask import request
 
 from ..cache.refresher import EarlyRefresh, Refresher
 from ..fleet.finding import Code, Finding, Refusal
-from ..fleet.scope import Place, Scope
+from ..fleet.scope import Scope
 from ..fleet.snapshot import Snapshot
 from ..front.answer import Note
-from ..front.contract import NOTE, Epoch, Standing
+from ..front.contract import NOTE, Asked, Epoch, Standing
 from .problems import Refused
 
 T = TypeVar("T")
@@ -25,14 +25,9 @@ def note() -> Note:
     return found
 
 
-def ask(
-    refresher: Refresher,
-    put: Callable[[Snapshot, float], Finding[T]],
-    place: Place | None = None,
-    names: Hashable = None,
-) -> T:
+def ask(refresher: Refresher, put: Callable[[Snapshot, float], Finding[T]], sought: Hashable = None) -> T:
     """Return the outcome, or raise Refused. The view must render from that and the URL alone."""
-    return Question(refresher, put, place, names).ask(note())
+    return Question(refresher, put, sought).ask(note())
 
 
 @dataclass(slots=True)
@@ -47,28 +42,23 @@ class _Verdict:
     until: float
     positions: tuple[int, ...]
     """Of the scopes that it rests on."""
-    missed_in: Sequence[Scope]
+    missed_in: frozenset[Scope]
 
 
 class Question(Generic[T]):
     """Many URLs may share one. It is put again only once the snapshot has changed in more than its age.
 
-    `place` says which scopes a fresh answer needs. `names` are what a miss failed to find there.
+    `sought` is what a miss has failed to find: names, and where they were looked for.
     """
 
-    __slots__ = ("__weakref__", "_names", "_place", "_put", "_verdict", "refresher")
+    __slots__ = ("__weakref__", "_put", "_sought", "_verdict", "refresher")
 
     def __init__(
-        self,
-        refresher: Refresher,
-        put: Callable[[Snapshot, float], Finding[T]],
-        place: Place | None = None,
-        names: Hashable = None,
+        self, refresher: Refresher, put: Callable[[Snapshot, float], Finding[T]], sought: Hashable = None
     ) -> None:
         self.refresher = refresher
         self._put = put
-        self._place = place
-        self._names = names
+        self._sought = sought
 
     def ask(self, note: Note) -> T:
         """Return the outcome, or raise Refused. Either way, note what it rests on."""
@@ -89,22 +79,19 @@ class Question(Generic[T]):
         return self._judge(self._put(snapshot, now), snapshot, now)
 
     def ask_for_miss(self) -> EarlyRefresh:
-        return self.refresher.ask_for_miss((self._names, self._place), self._verdict.missed_in)
-
-    def ask_fresh(self) -> EarlyRefresh:
-        return self.refresher.ask_fresh(self._place)
+        return self.refresher.ask_for_miss(self._sought, self._verdict.missed_in)
 
     def _judge(self, finding: Finding[T], snapshot: Snapshot, now: float) -> _Verdict:
-        if self._names and not finding.missed_in:
-            self.refresher.found((self._names, self._place))
+        if self._sought and not finding.missed_in:
+            self.refresher.found(self._sought)
         verdict = self._verdict = _Verdict(
             finding.key,
             finding.hints,
             snapshot.epoch(now),
-            snapshot.serial if finding.aged else None,
+            snapshot.serial if finding.by_age else None,
             finding.until,
-            snapshot.positions(finding.rests_on),
-            finding.missed_in,
+            snapshot.positions(finding.rests_on) if finding.positions is None else finding.positions,
+            frozenset(finding.missed_in),
         )
         return verdict
 
@@ -123,6 +110,7 @@ class _Basis:
     def standing(self, now: float) -> Standing | None:
         snapshot = self._store.snapshot
         if snapshot.serial != self._serial or now >= self.latest.until:
+            now = self._store.clock()  # never earlier than the snapshot
             self._adopt(self._question.verdict(snapshot, now), snapshot, now)
         return self.latest if self._exact else None
 
@@ -140,14 +128,19 @@ class _Basis:
     def ask_for_miss(self) -> EarlyRefresh:
         return self._question.ask_for_miss()
 
-    def ask_fresh(self) -> EarlyRefresh:
-        return self._question.ask_fresh()
+    def ask_fresh(self, asked: Asked) -> tuple[EarlyRefresh, Asked] | None:
+        snapshot = self._store.snapshot
+        verdict = self._question.verdict(snapshot, self._store.clock())
+        scopes = verdict.missed_in or snapshot.scopes_at(verdict.positions)
+        if scopes is asked or scopes <= asked:
+            return None
+        return self._question.refresher.ask_fresh(scopes - asked if asked else scopes), scopes
 
     def _adopt(self, verdict: _Verdict, snapshot: Snapshot, now: float) -> None:
         self._exact = verdict.key == self._key and verdict.hints == self._hints
         self._serial = snapshot.serial
         started, read_at, stale_at, failing = snapshot.times(verdict.positions)
-        if failing:  # the front reads its clock before the snapshot, so a failure may seem to lie just ahead
+        if failing:  # even one with no listing, for which a file stands in
             stale_at = min(stale_at, now)
         until = min(verdict.until, snapshot.next_change(now))
         self.latest = Standing(started, read_at, stale_at, until, bool(verdict.missed_in))

@@ -38,7 +38,9 @@ def blueprint(refresher: Refresher) -> Blueprint:
         if not (is_name(project.replace(":", "-")) and is_name(zone)):
             raise InvalidRequest("The project or zone is malformed. Give ids, such as us-central2-b.")
         wanted, place = names(name), Place(project=project, zone=zone)
-        selection = ask(refresher, lambda snapshot, now: look_up(snapshot, now, wanted, place), place, wanted)
+        selection = ask(
+            refresher, lambda snapshot, now: look_up(snapshot, now, wanted, place), (wanted, place)
+        )
         return jsonify(_node(f"projects/{project}/locations/{zone}/nodes/{name}", selection))
 
     for version in VERSIONS:

@@ -36,7 +36,9 @@ def _answer(refresher: Refresher, name: str | None) -> Response:
     cluster = Query("cluster", *HOLD).text("cluster")
     if cluster is not None and not _CLUSTER.fullmatch(cluster):
         raise InvalidRequest(f"cluster={cluster[:80]!r} is not valid. Use [[PROJECT/]LOCATION/]NAME.")
-    found = ask(refresher, lambda snapshot, now: find_pools(snapshot, now, name, cluster), names=name)
+    found = ask(
+        refresher, lambda snapshot, now: find_pools(snapshot, now, name, cluster), name and (name, cluster)
+    )
     return jsonify(
         node_pool_names=[pool.name for pool in found.pools],
         node_pools=[_description(pool) for pool in found.pools],

@@ -22,7 +22,7 @@ def blueprint(refresher: Refresher) -> Blueprint:
 
     def workers(query: Query) -> Targets:
         wanted, external = query.filter(), query.external()
-        return ask(refresher, partial(targets, wanted=wanted, external=external), wanted.place)()
+        return ask(refresher, partial(targets, wanted=wanted, external=external))()
 
     @routes.get("/prometheus")
     def prometheus() -> Response:

@@ -34,7 +34,7 @@ class Resolver:
         wanted, place, terms = names(name), query.place(), query.terms()
         conditions = replace(terms, port=None)
         put = partial(addresses.resolve, names=wanted, place=place, terms=conditions)
-        question = Question(self._refresher, put, place, wanted)
+        question = Question(self._refresher, put, (wanted, place))
         selection = self._questions.setdefault((wanted, place, conditions), question).ask(note())
         return selection, addresses.endpoints(selection, terms)
 
@@ -45,7 +45,7 @@ def blueprint(refresher: Refresher, resolver: Resolver) -> Blueprint:
     @routes.get("/tpus")
     def list_tpus() -> Response:
         wanted = Query(*FILTER, *HOLD).filter()
-        found = ask(refresher, lambda snapshot, now: survey(snapshot, now, wanted), wanted.place)
+        found = ask(refresher, lambda snapshot, now: survey(snapshot, now, wanted))
         tpus = [summary(Selection(tpu.name, (tpu,))) for tpu in found.tpus()]
         return jsonify(tpus=tpus, unchecked=unchecked_entries(found.unchecked))
 
@@ -53,7 +53,7 @@ def blueprint(refresher: Refresher, resolver: Resolver) -> Blueprint:
     def describe(name: str) -> Response:
         wanted, query = names(name), Query(*PLACE, *HOLD, "workers")
         place, brief = query.place(), query.choice("workers", ("true", "false")) == "false"
-        found = ask(refresher, lambda snapshot, now: look_up(snapshot, now, wanted, place), place, wanted)
+        found = ask(refresher, lambda snapshot, now: look_up(snapshot, now, wanted, place), (wanted, place))
         return jsonify(summary(found) if brief else description(found))
 
     @routes.get("/tpus/<name>/master")

@@ -46,10 +46,9 @@ def blueprint(refresher: Refresher, resolver: Resolver) -> Blueprint:
 
     @routes.get("/whoami")
     def get_whoami() -> Response:
-        query = Query(*PLACE, *HOLD, "ip")
-        place = query.place()
-        ask(refresher, partial(_prepare_whoami, place=place), place)
-        return _for_each_host(query, ("ip",), partial(_identity, refresher, place))
+        place = Query(*PLACE, *HOLD, "ip").place()
+        ask(refresher, partial(_index_addresses, place=place))
+        return _for_each_host(("ip",), partial(_identity, refresher, place))
 
     @routes.get("/tpus/<name>/env")
     def env(name: str) -> Response:
@@ -59,26 +58,25 @@ def blueprint(refresher: Refresher, resolver: Resolver) -> Blueprint:
             raise InvalidRequest(f"Give framework={' or '.join(_frameworks.FRAMEWORKS)}.")
         form = query.choice("format", ("json", "shell"))
         ports = {option: query.port(option) for option in _PORTS}
-        _for_each_host(query, PER_HOST, _check_only)  # a bad rank is an error whatever the TPU's state
+        _for_each_host(PER_HOST, _refuse_bad_parameters)  # this stands if the TPU does not resolve
         selection, endpoints = resolver.resolve(name, query)
         sizes = [len(tpu.workers) for tpu in selection.slices]
         processes = [tpu.processes_per_worker for tpu in selection.slices]
         job = _frameworks.Job(framework, endpoints, sizes, processes, **ports)
         note().size = _BYTES_PER_WORKER * len(endpoints)
-        return _for_each_host(query, PER_HOST, _Variables(job, selection, note(), shell=form == "shell").of)
+        return _for_each_host(PER_HOST, _Variables(job, selection, note(), shell=form == "shell").of)
 
     return routes
 
 
-def _for_each_host(query: Query, known: Sequence[str], answer: _ForHost) -> Response:
-    """The response that this returns is never sent: the front sends what `answer` gives."""
+def _for_each_host(known: Sequence[str], answer: _ForHost) -> Response:
+    """Have the front call `answer` for each request, with that host's own parameters.
+
+    The response is a placeholder. The front sends what `answer` gives, or the view's error if that is None.
+    """
     route, retry_after = note().route, current_app.config[RETRY_AFTER]
-    # The front does not take out a parameter whose name is percent-encoded.
-    left_in = {name: values for name in known if (values := query.all(name))}
 
     def per_host(own: Mapping[str, list[str]], caller: str) -> Answer | None:
-        if left_in:
-            own = {name: [*left_in.get(name, ()), *own.get(name, ())] for name in {*left_in, *own}}
         own_note = Note(route=route)
         try:
             return answer(Query(*known, given=own), caller, own_note)
@@ -89,19 +87,19 @@ def _for_each_host(query: Query, known: Sequence[str], answer: _ForHost) -> Resp
     return Response(status=204)
 
 
-def _prepare_whoami(snapshot: Snapshot, now: float, place: Place) -> Finding[None]:
-    """Indexes the fleet's addresses, which the first time is too slow for the event loop."""
+def _index_addresses(snapshot: Snapshot, now: float, place: Place) -> Finding[None]:
+    """The first time, this is too slow for the event loop. Its finding never changes, so it is done once."""
     whoami(snapshot, now, (), place)
     return Finding(None)
 
 
 def _identity(refresher: Refresher, place: Place, query: Query, caller: str, own: Note) -> Answer:
     addresses = _addresses(query.all("ip") or [caller])
-    found = Question(refresher, partial(whoami, addresses=addresses, place=place), place).ask(own)
+    found = Question(refresher, partial(whoami, addresses=addresses, place=place)).ask(own)
     return Answer(200, _JSON, msgspec.json.encode(found._asdict()) + b"\n", own)
 
 
-def _check_only(query: Query, caller: str, own: Note) -> None:
+def _refuse_bad_parameters(query: Query, caller: str, own: Note) -> None:
     query.count("rank")
     query.count("process")
     _addresses(query.all("ip"))
@@ -131,22 +129,23 @@ class _Variables:
             self._workers += len(tpu.workers)
 
     def of(self, query: Query, caller: str, own: Note) -> Answer:
-        rank, addresses = query.count("rank"), query.all("ip")
-        if rank is None:
-            rank = self._rank_at(_addresses(addresses or [caller]))
-        elif addresses:
+        rank, process, given = query.count("rank"), query.count("process"), query.all("ip")
+        if given and rank is not None:
             raise InvalidRequest("rank and ip both say which worker this is. Give one.")
-        index, id_in_slice, id_in_job = self._job.numbers(rank, query.count("process"))
+        addresses = _addresses(given or [caller]) if rank is None else []
+        own.basis = self._basis  # the errors from here on depend on the listing
+        rank = self._rank_at(addresses, own) if rank is None else rank
+        index, id_in_slice, id_in_job = self._job.numbers(rank, process)
         prefix, rest = self._templates[index]
         rest = rest.replace(_ID_IN_SLICE, b"%d" % id_in_slice).replace(_ID_IN_JOB, b"%d" % id_in_job)
-        own.basis = self._basis
         return Answer(200, self._headers, rest, own, prefix)
 
-    def _rank_at(self, addresses: Sequence[str]) -> int:
+    def _rank_at(self, addresses: Sequence[str], own: Note) -> int:
         ranks = {rank for address in addresses for rank in self._ranks.get(address, ())}
         if len(ranks) > 1:
             raise Refused(refusals.several_ranks(" or ".join(addresses), ranks), ())
         if not ranks and self._workers > 1:
+            own.passing = True  # a new pod may ask before it is listed
             raise InvalidRequest(
                 f"No worker of this TPU has the address {' or '.join(addresses)}. Give rank, from 0 to "
                 f"{self._workers - 1}; or behind NAT or a proxy, the host's own address as ip."

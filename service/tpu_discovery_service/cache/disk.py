@@ -13,7 +13,7 @@ from ..fleet.scope import Scope
 from ..fleet.tpu import Tpu
 from . import copy_format, private_files
 from .copy_format import Body, Header, Zone
-from .moment import Moment
+from .moment import Moment, date_of
 
 _log = logging.getLogger(__name__)
 
@@ -128,4 +128,4 @@ def _listing(tpus: Iterable[Tpu], listed: Moment, now: float, pools: tuple[NodeP
     age = listed.age()
     if age is None:
         raise ValueError("it is dated in the future")
-    return Listing.of(tpus, now - age, now - age, pools)
+    return replace(Listing.of(tpus, now - age, now - age, pools), date=date_of(listed.wall))

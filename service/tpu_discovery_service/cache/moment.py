@@ -30,3 +30,8 @@ class Moment:
             return None
         same_boot = self.boot and self.boot == now.boot
         return max(now.wall - self.wall, now.monotonic - self.monotonic if same_boot else 0)
+
+
+def date_of(wall: float) -> str:
+    """Written like a TPU's `created`, so that the two compare as text."""
+    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(wall))

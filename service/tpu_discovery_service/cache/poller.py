@@ -3,12 +3,14 @@
 import logging
 import math
 import threading
+import time
 from collections.abc import Callable
 
 from ..fleet.listing import ScopeState, after_reading
 from ..fleet.scope import Failure, Reading
 from ..sources import Source, SourceError, Watching
 from .disk import DiskCopy
+from .moment import date_of
 from .report import Report
 from .schedule import Schedule
 from .store import Store
@@ -17,6 +19,7 @@ _log = logging.getLogger(__name__)
 
 # A listing that outlasts its deadline by this many seconds will not return.
 _STUCK_AFTER = 60.0
+_SHORT_DEADLINE = 2.0
 
 _States = tuple[ScopeState, ...]
 
@@ -36,6 +39,8 @@ class Poller:
         self._schedule = Schedule(self._timing.refresh)
         self._lock = threading.Lock()
         self._busy_since = math.inf
+        self._took = 0.0
+        self._timeout = self._timing.deadline
         self._reschedule: Callable[[Poller], None] = lambda _: None
 
     def start(self, reschedule: Callable[["Poller"], None]) -> None:
@@ -59,6 +64,11 @@ class Poller:
         return self._schedule.backing_off
 
     @property
+    def hangs(self) -> bool:
+        """Whether its last refresh took long to fail."""
+        return self.failing and self._took >= min(_SHORT_DEADLINE, self._timing.deadline) / 2
+
+    @property
     def stuck(self) -> bool:
         return self._store.clock() - self._busy_since >= self._timing.deadline + _STUCK_AFTER
 
@@ -66,18 +76,26 @@ class Poller:
         """Ask for a refresh that begins after this call. Return its number, or None if it is refused."""
         with self._lock:
             due, number = self._schedule.due, self.begun + 1
+            if for_miss and not self._schedule.ask_for_miss(self._store.clock()):
+                return None
             if self._watches:
                 self._schedule.hear_news()
-            elif not (
-                self._schedule.ask_for_miss(self._store.clock()) if for_miss else self._schedule.ask_early()
-            ):
+            elif not self._schedule.ask_early():
                 return None
             nearer = self._schedule.due < due
         if nearer:
             self._reschedule(self)
         return number
 
-    def refresh(self) -> None:
+    def refresh(self, *, late: bool = False) -> None:
+        """A refresh is late when others that hang have kept it from a thread.
+
+        It may hang too, so it gets only a few times as long as its last. If that is too short, the next has
+        the whole deadline.
+        """
+        self._timeout = self._timing.deadline
+        if late and self.ended and not self.failing:
+            self._timeout = min(self._timeout, max(_SHORT_DEADLINE, 4 * self._took))
         with self._lock:
             started = self._busy_since = self._store.clock()
             self.begun += 1
@@ -93,6 +111,7 @@ class Poller:
         with self._lock:
             self._busy_since = math.inf
             self.ended += 1
+            self._took = now - started
             self._schedule.end(now, failed=after[0].failure is not None)
         self._store.announce()
         self._report.refreshed(before, after, now - started)
@@ -105,7 +124,7 @@ class Poller:
             before = self._copy.load(now, self._timing.max_stale) or before
         if isinstance(outcome, Failure):
             return before, tuple(state.failed(outcome, now) for state in before)
-        after = after_reading(before, outcome, started, now)
+        after = after_reading(before, outcome, started, now, date_of(time.time()))
         if self._copy:
             self._copy.save(after, self._store.clock())
             self._report.saved(self.scope, failing=self._copy.failing)
@@ -113,7 +132,7 @@ class Poller:
 
     def _read(self) -> Reading | Failure:
         try:
-            return self._source.read(self._timing.deadline)
+            return self._source.read(self._timeout)
         except SourceError as error:
             return error.failure
         except Exception as error:

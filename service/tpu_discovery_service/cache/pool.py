@@ -12,16 +12,17 @@ from .poller import Poller
 
 _log = logging.getLogger(__name__)
 
-# For each source. Scopes that are failing may hang until their deadline, so they have threads of their own.
+# For each source. Scopes that hang until their deadline have threads of their own.
 MOST_THREADS = 48
-MOST_THREADS_FAILING = 16
+MOST_THREADS_HANGING = 16
 
 
 class Pool:
     """The threads are daemons, unlike an executor's, so that a listing that hangs does not delay an exit."""
 
-    def __init__(self, clock: Callable[[], float]) -> None:
+    def __init__(self, clock: Callable[[], float], deadline: float) -> None:
         self._clock = clock
+        self._deadline = deadline
         self._changed = threading.Condition()
         self._agenda: list[tuple[float, int, Poller]] = []  # a heap; only a poller's latest entry counts
         self._entries = itertools.count()
@@ -67,18 +68,18 @@ class Pool:
                         self._hand_over(poller)
 
     def _hand_over(self, poller: Poller) -> None:
-        lane = self._lanes[poller.scope.source, poller.failing]
+        lane = self._lanes[poller.scope.source, poller.hangs]
         self._busy.add(poller)
         lane.load += 1
         lane.pollers.put(poller)
-        if lane.threads < min(lane.load, MOST_THREADS_FAILING if poller.failing else MOST_THREADS):
+        if lane.threads < min(lane.load, MOST_THREADS_HANGING if poller.hangs else MOST_THREADS):
             lane.threads += 1
             threading.Thread(target=self._work, args=(lane,), name="listing", daemon=True).start()
 
     def _work(self, lane: "_Lane") -> None:
         while (poller := lane.pollers.get()) and not self._stopping:
             try:
-                poller.refresh()
+                poller.refresh(late=self._clock() - poller.due > self._deadline / 2)
             except Exception:
                 _log.exception("Unexpected error after listing %s", poller.scope.name)
             with self._changed:

@@ -9,8 +9,7 @@ from weakref import WeakValueDictionary
 from cachetools import TTLCache
 from prometheus_client import CollectorRegistry
 
-from ..fleet.listing import ScopeState
-from ..fleet.scope import Kind, Place, Scope
+from ..fleet.scope import Kind, Scope
 from ..fleet.snapshot import Timing
 from ..sources import Source
 from .disk import DiskCopy
@@ -61,10 +60,10 @@ class Refresher:
             source.scope: Poller(source, self.store, report, _copy(state_dir, source.scope))
             for source in sources
         }
-        self._pool = Pool(clock)
+        self._pool = Pool(clock, timing.deadline)
         self._lock = threading.Lock()
         self._misses: TTLCache[Hashable, EarlyRefresh] = TTLCache(_MOST_MISSES, timing.refresh, clock)
-        self._fresh: WeakValueDictionary[Place | None, EarlyRefresh] = WeakValueDictionary()
+        self._fresh: WeakValueDictionary[frozenset[Scope], EarlyRefresh] = WeakValueDictionary()
 
     def start(self, patience: float) -> None:
         """Start refreshing, and give the first refreshes up to `patience` seconds."""
@@ -84,11 +83,11 @@ class Refresher:
     def healthy(self) -> bool:
         return self._pool.running and not any(poller.stuck for poller in self.pollers.values())
 
-    def ask_fresh(self, place: Place | None) -> EarlyRefresh:
-        """Ask for new listings of the scopes that can hold TPUs of a place, or else of all."""
-        early = self._fresh.get(place)
+    def ask_fresh(self, scopes: frozenset[Scope]) -> EarlyRefresh:
+        """Ask for listings that begin after this call. For the event loop's thread alone."""
+        early = self._fresh.get(scopes)
         if early is None or early.begun():
-            early = self._fresh[place] = EarlyRefresh(self._covering(place), for_miss=False)
+            early = self._fresh[scopes] = EarlyRefresh(self._running(scopes), for_miss=False)
         return early
 
     def ask_for_miss(self, name: Hashable, scopes: Iterable[Scope]) -> EarlyRefresh:
@@ -103,10 +102,6 @@ class Refresher:
     def found(self, name: Hashable) -> None:
         with self._lock:
             self._misses.pop(name, None)
-
-    def _covering(self, place: Place | None) -> list[Poller]:
-        # Whole scopes, since a zone that was unreachable is listed with the rest.
-        return self._running(s for s in self.pollers if place is None or ScopeState(s).covers(place))
 
     def _running(self, scopes: Iterable[Scope]) -> list[Poller]:
         return [self.pollers[scope] for scope in scopes if scope in self.pollers and self._pool.running]

@@ -87,7 +87,7 @@ def _replaced(selection: Selection, terms: Terms) -> Refusal | None:
 
 def _within_age(finding: Finding[Selection], now: float, name: str, max_age: float) -> Finding[Selection]:
     starts = [state.listing.started for state in finding.rests_on if state.listing]
-    finding = replace(finding, aged=True)
+    finding = replace(finding, by_age=True)
     limit = min(starts, default=math.inf) + max_age
     if now < limit:
         return replace(finding, until=limit)

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from .listing import ScopeState
-from .precedence import is_newer, twins
+from .precedence import postdates, twins
 from .scope import Kind, Place
 from .selection import Selection
 from .snapshot import Snapshot
@@ -47,7 +47,7 @@ def candidates(
     singles = [
         Candidate(Selection(name, (tpu,)), rests_on)
         for state, tpu in listed(states, name, place)
-        if not snapshot.outranked(state, tpu) and (rests_on := _witnesses(snapshot, now, state, tpu))
+        if not snapshot.outranked(state, tpu) and (rests_on := _rests_on(snapshot, now, state, tpu))
     ]
     if singles:  # requests that can no longer be listed do not stand in the way of a node
         groups = [g for g in groups if g.kind is not Kind.REQUESTS or snapshot.usable(g.states[0], now)]
@@ -62,12 +62,13 @@ def listed(states: Sequence[ScopeState], name: str, place: Place) -> Iterator[tu
 
 def group(snapshot: Snapshot, name: str, state: ScopeState, members: Sequence[Tpu]) -> Candidate:
     """The group's slices in order, with each placeholder replaced by its node where there is one."""
-    if reason := _size_in_doubt(snapshot, state, members):
+    realised = [_realised(snapshot, state, member) for member in members]
+    lost = any(source is not state and tpu.status is Status.GONE for source, tpu in realised)
+    if not lost and (reason := _size_in_doubt(snapshot, state, members)):
         unsure = (_held_back(each, reason) for each in members)
         return Candidate(Selection(name, tuple(unsure)), (state,))
     states, slices = [state], []
-    for member in members:
-        source, tpu = _realised(snapshot, state, member)
+    for source, tpu in realised:
         states += [source, *_awaited(snapshot, tpu)]
         slices.append(tpu)
     if not all(tpu.finished for tpu in slices):  # a 410 would stop the slices that are still at work
@@ -84,7 +85,7 @@ def broken_group(
     for state in states:
         listing = snapshot.usable(state, now) if state.scope.kind is Kind.LIVE else None
         for node in filter(place.holds, listing.members.get(name, ()) if listing else ()):
-            placeholders = twins(snapshot.near(node), Kind.REQUESTS, node)
+            placeholders = twins(snapshot.scopes_for(node), Kind.REQUESTS, node)
             ended = (twin for other, twin in placeholders if snapshot.outranked(state, node) is other)
             zones.setdefault(Place.of(node), (state, []))[1].append(next(ended, node))
     found = [
@@ -95,12 +96,12 @@ def broken_group(
     return found[0] if found and not any(each.living for each in found) else None
 
 
-def _witnesses(snapshot: Snapshot, now: float, state: ScopeState, tpu: Tpu) -> tuple[ScopeState, ...]:
+def _rests_on(snapshot: Snapshot, now: float, state: ScopeState, tpu: Tpu) -> tuple[ScopeState, ...]:
     """The scopes that a single TPU's answer rests on. There are none if it no longer counts."""
     if state.scope.kind is not Kind.REQUESTS or snapshot.usable(state, now):
         return state, *_awaited(snapshot, tpu)
     # An ended queued resource stays ended, for as long as its node is listed.
-    nodes = twins(snapshot.near(tpu), Kind.LIVE, tpu)
+    nodes = twins(snapshot.scopes_for(tpu), Kind.LIVE, tpu)
     return tuple(other for other, node in nodes if node.group == tpu.group)
 
 
@@ -110,7 +111,7 @@ def _held_back(tpu: Tpu, reason: str) -> Tpu:
 
 def _realised(snapshot: Snapshot, state: ScopeState, member: Tpu) -> tuple[ScopeState, Tpu]:
     if state.scope.kind is Kind.REQUESTS and member.status is not Status.GONE:
-        for other, node in twins(snapshot.near(member), Kind.LIVE, member):
+        for other, node in twins(snapshot.scopes_for(member), Kind.LIVE, member):
             if _fulfils(node, member) and not snapshot.outranked(other, node):
                 return other, node
     return state, member
@@ -127,13 +128,13 @@ def _size_in_doubt(snapshot: Snapshot, state: ScopeState, members: Sequence[Tpu]
     first = members[0]
     kind = {Kind.REQUESTS: Kind.LIVE, Kind.RECORD: Kind.RECORD}.get(state.scope.kind)
     declared = {member.name for member in members}
-    for other in snapshot.near(first):
+    for other in snapshot.scopes_for(first):
         if other.scope.kind is not kind or not other.listing:
             continue
         for node in other.listing.members.get(first.group or "", ()):
             if (node.project, node.zone) != (first.project, first.zone) or node.status is Status.GONE:
                 continue
-            if kind is Kind.LIVE and is_newer(other, node, state):
+            if kind is Kind.LIVE and postdates(other, node, state):
                 return f"its node {node.name} is newer than the last listing of queued resources"
             if node.name not in declared and first.status is not Status.GONE:
                 return f"it has a node, {node.name}, that is not in {state.scope.name}"

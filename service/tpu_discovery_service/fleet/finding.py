@@ -48,10 +48,12 @@ class Finding(Generic[T_co]):
     """The scopes where an early refresh might give a better answer."""
     until: float = math.inf
     """When time alone would change the outcome, apart from listings turning stale or expiring."""
-    aged: bool = False
+    by_age: bool = False
     """The outcome depends on the listings' ages, so a refresh that changes nothing else may change it."""
     hints: Hashable = None
     """What else the answer's wording depends on. A change in this alone wakes no waiter."""
+    positions: tuple[int, ...] | None = None
+    """In place of `rests_on`, where many findings share that: `Snapshot.positions` of it."""
 
     @property
     def key(self) -> Hashable:

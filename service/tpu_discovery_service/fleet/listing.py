@@ -1,6 +1,7 @@
 """What is known of one scope, and how a refresh moves that on. Times are on a monotonic clock."""
 
 import copy
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -23,6 +24,10 @@ class Listing:
     node_pools: tuple[NodePool, ...] = ()
     lag: float = 0
     """For a source that watches: how long before it was read it last knew itself to be up to date."""
+    changed: float = -math.inf
+    """When the first listing with this content started."""
+    date: str = "9999"
+    """When it ended by the wall clock, written like a TPU's `created`."""
     newer_than: Mapping[str | None, float] = field(default_factory=dict)
     """By uid, for each node of a group that appeared after the first listing: when it was not yet there."""
 
@@ -37,7 +42,7 @@ class Listing:
     def renewed(self, again: Self) -> Self:
         """The same content, listed again. Its indexes are kept."""
         listing = copy.copy(self)
-        vars(listing).update(started=again.started, ended=again.ended, lag=again.lag)
+        vars(listing).update(started=again.started, ended=again.ended, lag=again.lag, date=again.date)
         return listing
 
     def __iter__(self) -> Iterator[Tpu]:
@@ -133,18 +138,21 @@ class ScopeState:
 
 
 def after_reading(
-    before: tuple[ScopeState, ...], reading: Reading, started: float, now: float
+    before: tuple[ScopeState, ...], reading: Reading, started: float, now: float, date: str
 ) -> tuple[ScopeState, ...]:
     """A source's states after a good refresh: its whole scope first, then each unreachable zone."""
     lost = frozenset(
         zone for zone in reading.unreachable if not _within_any(zone, reading.unreachable - {zone})
     )
     reached = [tpu for tpu in reading.tpus if not _within_any(tpu.zone, lost)] if lost else reading.tpus
-    listing = replace(Listing.of(reached, started - reading.age, now, reading.node_pools), lag=reading.age)
+    listing = Listing.of(reached, started - reading.age, now, reading.node_pools)
+    listing = replace(listing, lag=reading.age, changed=started, date=date)
     if (last := before[0].listing) and last.digest == listing.digest:
         listing = last.renewed(listing)
     elif before[0].scope.kind is Kind.LIVE:
         listing = replace(listing, newer_than=_newcomers(listing, before))
+    if last and "by_address" in vars(last):
+        _ = listing.by_address  # it is in use, and would otherwise be made while requests wait
     whole = ScopeState(before[0].scope, listing, split_off=lost)
     return (whole, *(_unreachable(before, zone, now) for zone in sorted(lost)))
 
@@ -178,7 +186,8 @@ def _unreachable(before: tuple[ScopeState, ...], zone: str, now: float) -> Scope
         kept = (tpu for listing in listings for tpu in listing if _within(tpu.zone, zone))
         oldest = min(listings, key=lambda listing: listing.started)
         newer_than = {uid: time for listing in listings for uid, time in listing.newer_than.items()}
-        listing = replace(Listing.of(kept, oldest.started, oldest.ended), newer_than=newer_than)
+        listing = Listing.of(kept, oldest.started, oldest.ended)
+        listing = replace(listing, newer_than=newer_than, date=oldest.date)
     failed_at = min((state.failed_at for state in parts if state.failed_at is not None), default=now)
     failure = Failure(f"Google reports {zone} as unreachable. Try again later, or ask with another zone.")
     return ScopeState(scope, listing, failure, failed_at, lapsed=any(state.lapsed for state in parts))

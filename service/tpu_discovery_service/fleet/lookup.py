@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from . import refusals
-from .candidates import Candidate, broken_group, candidates, listed
+from .candidates import broken_group, candidates, listed
 from .finding import Code, Finding, Refusal
 from .listing import ScopeState
 from .scope import Kind, Place
@@ -69,7 +69,7 @@ def _look_up(
     if usable:
         chosen = max(usable, key=lambda each: each.tpu.created or "")
         content = tuple(tpu.digest for tpu in chosen.selection.slices)
-        rests_on = [*chosen.states, *_stood_in_for(snapshot, chosen)]
+        rests_on = [*chosen.states, *snapshot.stood_in_for(chosen.states[0], chosen.selection.slices)]
         return Finding(chosen.selection, content, rests_on, [] if chosen.living else scopes)
     if found:
         expired = [state for state in (living or found)[0].states if not snapshot.usable(state, now)]
@@ -78,12 +78,6 @@ def _look_up(
     # A refusal suggests near matches, so its wording depends on the other names.
     names = tuple(state.listing.names_digest for state in readable if state.listing)
     return Finding(_absence(snapshot, now, name, place, states), None, readable, scopes, hints=names)
-
-
-def _stood_in_for(snapshot: Snapshot, chosen: Candidate) -> list[ScopeState]:
-    """The failing API in whose place a file answers. It makes the answer stale."""
-    api = snapshot.node_scope(chosen.tpu) if chosen.kind is Kind.RECORD and chosen.tpu.project else None
-    return [api] if api else []
 
 
 def _absence(snapshot: Snapshot, now: float, name: str, place: Place, states: list[ScopeState]) -> Refusal:

@@ -17,7 +17,8 @@ def outranked(states: Sequence[ScopeState], state: ScopeState, tpu: Tpu) -> Scop
     if state.scope.kind is Kind.REQUESTS:
         return _above_placeholder(states, state, tpu)
     placeholders = twins(states, Kind.REQUESTS, tpu)
-    return next((other for other, twin in placeholders if _prevails(other, twin, state, tpu)), None)
+    above = next((other for other, twin in placeholders if _prevails(other, twin, state, tpu)), None)
+    return above or _without_request(states, state, tpu)
 
 
 def twins(states: Sequence[ScopeState], kind: Kind, tpu: Tpu) -> Iterator[tuple[ScopeState, Tpu]]:
@@ -41,11 +42,26 @@ def node_scope(states: Sequence[ScopeState], tpu: Tpu) -> ScopeState | None:
     return None
 
 
-def is_newer(nodes: ScopeState, node: Tpu, requests: ScopeState) -> bool:
+def postdates(nodes: ScopeState, node: Tpu, requests: ScopeState) -> bool:
     """Whether a node appeared after queued resources could last be listed, so that its own is unknown."""
     if not (requests.failure and requests.listing and nodes.listing):
         return False
-    return nodes.listing.newer_than.get(node.uid, -math.inf) > requests.listing.ended
+    seen_later = nodes.listing.newer_than.get(node.uid, -math.inf) > requests.listing.ended
+    return seen_later or (node.created or "") > requests.listing.date
+
+
+def _without_request(states: Sequence[ScopeState], nodes: ScopeState, node: Tpu) -> ScopeState | None:
+    """The scope that has shown, since nodes could last be listed, that a node's queued resource is gone."""
+    if nodes.failed_at is None or node.group is None:
+        return None
+    for state in states:
+        listing = (
+            state.listing if state.scope.kind is Kind.REQUESTS and state.covers_zone(node.zone) else None
+        )
+        if listing and listing.changed > nodes.failed_at:
+            kept = any(each.zone == node.zone for each in listing.members.get(node.group, ()))
+            return None if kept else state
+    return None
 
 
 def _above_record(states: Sequence[ScopeState], state: ScopeState, tpu: Tpu) -> ScopeState | None:
@@ -76,6 +92,8 @@ def _prevails(requests: ScopeState, placeholder: Tpu, nodes: ScopeState, node: T
     An end is final, so it still counts when queued resources can no longer be listed.
     """
     if node.group == placeholder.group:
-        return placeholder.status is Status.GONE and not is_newer(nodes, node, requests)
+        if nodes.failure and node.created and node.created < (placeholder.created or ""):
+            return True  # the node is of an earlier request of this name
+        return placeholder.status is Status.GONE and not postdates(nodes, node, requests)
     waiting = placeholder.status is not Status.GONE and not placeholder.due
     return waiting and node.status is Status.GONE and not requests.failure

@@ -5,12 +5,16 @@ from bisect import bisect_right
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from . import precedence
 from .listing import Listing, ScopeState
-from .scope import Kind, Place
+from .scope import Kind, Place, Scope
 from .tpu import Tpu
+
+T = TypeVar("T")
+
+_MOST_REMEMBERED = 256  # callers choose part of the key
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,29 +40,34 @@ class Times(NamedTuple):
 
 @dataclass(frozen=True)
 class Snapshot:
+    """Every refresh makes a new one, with the next `serial`. Most change nothing but a listing's age, and
+    keep the `version`. That holds until a listing may turn stale or expire, which `epoch` takes into account.
+    So no rule may depend on when a working scope was last listed.
+    """
+
     states: tuple[ScopeState, ...]
     timing: Timing
     serial: int = 0
-    """Differs from that of every earlier snapshot."""
     version: int = 0
-    """Snapshots of one version have the same scopes, content and freshness until `steady_until`."""
     steady_until: float = math.inf
+    """No listing turns stale or expires before this time."""
     memo: dict[Hashable, Any] = field(default_factory=dict, repr=False, compare=False)
-    """For work that many askers share. It goes with the snapshot."""
+    """For work that many askers share. Snapshots of one version have the same."""
     _times: dict[tuple[int, ...], Times] = field(default_factory=dict, repr=False, compare=False)
 
     def after(self, start: int, count: int, states: tuple[ScopeState, ...], now: float) -> "Snapshot":
         """The next snapshot, with `states` in place of `count` states from position `start`."""
         old = self.states[start : start + count]
         every = (*self.states[:start], *states, *self.states[start + count :])
-        steady = now < self.steady_until and self._gist(old, now) == self._gist(states, now)
+        steady = now < self.steady_until and self._without_ages(old, now) == self._without_ages(states, now)
         # A pass over every scope is put off until the bound that the last one gave comes near.
         if steady and now + self.timing.refresh * 2 < self.steady_until:
-            moments = [self.steady_until, *self._moments(states)]
+            deadlines = [self.steady_until, *self._deadlines(states)]
         else:
-            moments = [math.inf, *self._moments(every)]
+            deadlines = [math.inf, *self._deadlines(every)]
         version = self.version if steady else self.version + 1
-        return Snapshot(every, self.timing, self.serial + 1, version, min(m for m in moments if m > now))
+        until = min(each for each in deadlines if each > now)
+        return Snapshot(every, self.timing, self.serial + 1, version, until, self.memo if steady else {})
 
     def epoch(self, now: float) -> Hashable:
         """While this stays equal, so does the answer to any question that does not ask about ages."""
@@ -81,7 +90,24 @@ class Snapshot:
             )
         return times
 
-    def near(self, tpu: Tpu) -> list[ScopeState]:
+    def scopes_at(self, positions: tuple[int, ...]) -> frozenset[Scope]:
+        """The scopes at these positions, and those beside them: nodes and queued resources go together."""
+        if (scopes := self.memo.get(positions)) is None:
+            at = {self.states[position].scope for position in positions}
+            places = {(scope.source, scope.project, scope.zone) for scope in at if scope.project}
+            beside = (
+                s.scope for s in self.states if (s.scope.source, s.scope.project, s.scope.zone) in places
+            )
+            scopes = self.remember(positions, frozenset((*at, *beside)))
+        return scopes
+
+    def remember(self, key: Hashable, value: T) -> T:
+        if len(self.memo) >= _MOST_REMEMBERED:
+            self.memo.clear()
+        self.memo[key] = value
+        return value
+
+    def scopes_for(self, tpu: Tpu) -> list[ScopeState]:
         """The scopes of the TPU's project, and those of no project, in which files keep their order."""
         return self._by_project.get(tpu.project) or self._by_project[None]
 
@@ -123,14 +149,20 @@ class Snapshot:
         """Before this time no listing turns stale or expires."""
         if now < self.steady_until:
             return self.steady_until
-        return self._all_moments[bisect_right(self._all_moments, now)]
+        return self._all_deadlines[bisect_right(self._all_deadlines, now)]
 
     def outranked(self, state: ScopeState, tpu: Tpu) -> ScopeState | None:
         """The other scope that speaks for this TPU, if one does."""
-        return precedence.outranked(self.near(tpu), state, tpu)
+        return precedence.outranked(self.scopes_for(tpu), state, tpu)
 
     def node_scope(self, tpu: Tpu) -> ScopeState | None:
-        return precedence.node_scope(self.near(tpu), tpu)
+        return precedence.node_scope(self.scopes_for(tpu), tpu)
+
+    def stood_in_for(self, state: ScopeState, tpus: Iterable[Tpu]) -> list[ScopeState]:
+        """The failing APIs in whose place a file gives these TPUs. They make the answer stale."""
+        filed = tpus if state.scope.kind is Kind.RECORD else ()
+        apis = (self.node_scope(tpu) for tpu in filed if tpu.project and not self.outranked(state, tpu))
+        return list({id(api): api for api in apis if api}.values())
 
     def may_record(self, entry: Tpu, gone: Tpu) -> bool:
         """Whether a file's entry, with a bare name or a project number, may be a record of a gone TPU."""
@@ -146,21 +178,21 @@ class Snapshot:
                 if not self.outranked(state, tpu) and (nodes is None or self.usable(nodes, now)):
                     yield tpu
 
-    def _gist(self, states: Sequence[ScopeState], now: float) -> list[object]:
+    def _without_ages(self, states: Sequence[ScopeState], now: float) -> list[object]:
         return [
             (s.scope, s.listing and s.listing.digest, s.failure, s.lapsed, self.freshness(s, now))
             for s in states
         ]
 
-    def _moments(self, states: Sequence[ScopeState]) -> Iterator[float]:
+    def _deadlines(self, states: Sequence[ScopeState]) -> Iterator[float]:
         for state in states:
             if state.listing:
                 yield self.stale_at(state)
                 yield state.listing.started + self.timing.max_stale
 
     @cached_property
-    def _all_moments(self) -> list[float]:
-        return sorted([math.inf, *self._moments(self.states)])
+    def _all_deadlines(self) -> list[float]:
+        return sorted([math.inf, *self._deadlines(self.states)])
 
     @cached_property
     def _positions(self) -> dict[int, int]:

@@ -51,4 +51,7 @@ def survey(snapshot: Snapshot, now: float, wanted: Filter) -> Finding[Survey]:
         (state.scope, state.listing and state.listing.digest, state.failure, not snapshot.usable(state, now))
         for state in snapshot.states
     )
-    return Finding(Survey(tpus, unchecked), content, readable)
+    failing = (
+        api for s in readable for api in snapshot.stood_in_for(s, filter(wanted.passes, s.listing or ()))
+    )
+    return Finding(Survey(tpus, unchecked), content, [*readable, *(failing if unchecked else ())])

@@ -1,6 +1,7 @@
 """From a machine's addresses to the worker that it is."""
 
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from . import refusals
@@ -12,8 +13,6 @@ from .selection import Selection
 from .snapshot import Snapshot
 from .tpu import Tpu
 
-_MOST_DIRECTORIES = 64  # for one snapshot; callers choose the place
-
 
 class Identity(NamedTuple):
     name: str
@@ -24,77 +23,82 @@ class Identity(NamedTuple):
     rank: int
 
 
-_FirstWorker = tuple[Identity | Refusal, Sequence[ScopeState]]
+_FirstWorker = tuple[Identity | Refusal, tuple[int, ...]]
+"""With the positions of the scopes that it rests on."""
 
 
 def whoami(snapshot: Snapshot, now: float, addresses: Collection[str], place: Place) -> Finding[Identity]:
     """Only a fresh listing will do: since a stale one was made, the address may have passed to a stranger."""
     key = place, snapshot.epoch(now)
     if (directory := snapshot.memo.get(key)) is None:
-        if len(snapshot.memo) >= _MOST_DIRECTORIES:
-            snapshot.memo.clear()
-        directory = snapshot.memo[key] = _Directory(snapshot, now, place)
-    return directory.find(snapshot, now, addresses)
+        # A copy, or the memo would refer to itself and keep old listings alive.
+        directory = snapshot.remember(key, _Directory(replace(snapshot, memo={}), now, place))
+    return directory.find(addresses)
 
 
 class _Directory:
     """Every host of a job asks at once, so all that is not particular to one address is worked out once."""
 
     def __init__(self, snapshot: Snapshot, now: float, place: Place) -> None:
+        self._snapshot, self._now, self._place = snapshot, now, place
         states = snapshot.covering(place)
         listings = ((state, snapshot.usable(state, now)) for state in states)
         self._owners = [(state, each.by_address) for state, each in listings if each and each.by_address]
-        self._fresh, self._blocking, _ = snapshot.witnesses(states, now)
-        self._place = place
+        fresh, self._blocking, _ = snapshot.witnesses(states, now)
+        self._fresh = snapshot.positions(fresh)
         # Both by the `id` of a TPU.
         self._eligible: dict[int, bool] = {}
         self._first_workers: dict[int, _FirstWorker] = {}
 
-    def find(self, snapshot: Snapshot, now: float, addresses: Collection[str]) -> Finding[Identity]:
+    def find(self, addresses: Collection[str]) -> Finding[Identity]:
         matches = {
             (id(tpu), index): (state, tpu, index)
-            for state, owners in self._owners
             for address in addresses
-            for tpu in owners.get(address, ())
-            if self._is_eligible(snapshot, state, tpu)
+            for state, owners in self._owners
+            if address in owners
+            for tpu in owners[address]
+            if self._is_eligible(state, tpu)
             for index in tpu.by_address[address]
         }
         if len(matches) != 1:
-            return self._no_single(" or ".join(addresses), [match[1:] for match in matches.values()])
+            return self._no_single(" or ".join(addresses), list(matches.values()))
         ((state, tpu, worker),) = matches.values()
         if id(tpu) not in self._first_workers:
-            if not snapshot.fresh(state, now):
-                return Finding(refusals.unreadable(" or ".join(addresses), [state]), rests_on=[state])
-            self._first_workers |= _first_workers(snapshot, now, state, tpu)
-        first, states = self._first_workers[id(tpu)]
+            if not self._snapshot.fresh(state, self._now):
+                refusal = refusals.unreadable(" or ".join(addresses), [state])
+                return Finding(refusal, positions=self._snapshot.positions([state]))
+            self._first_workers |= _first_workers(self._snapshot, self._now, state, tpu)
+        first, positions = self._first_workers[id(tpu)]
         if isinstance(first, Refusal):
-            return Finding(first, rests_on=states)
+            return Finding(first, positions=positions)
         identity = Identity(first.name, first.zone, first.project, first.slice, worker, first.rank + worker)
-        return Finding(identity, identity, states)
+        return Finding(identity, identity, positions=positions)
 
-    def _is_eligible(self, snapshot: Snapshot, state: ScopeState, tpu: Tpu) -> bool:
+    def _is_eligible(self, state: ScopeState, tpu: Tpu) -> bool:
         if id(tpu) not in self._eligible:
-            self._eligible[id(tpu)] = self._place.holds(tpu) and not snapshot.outranked(state, tpu)
+            self._eligible[id(tpu)] = self._place.holds(tpu) and not self._snapshot.outranked(state, tpu)
         return self._eligible[id(tpu)]
 
-    def _no_single(self, shown: str, workers: Sequence[tuple[Tpu, int]]) -> Finding[Identity]:
-        if workers:
-            return Finding(refusals.shared_address(shown, workers))
+    def _no_single(self, shown: str, matches: Sequence[tuple[ScopeState, Tpu, int]]) -> Finding[Identity]:
+        if matches:
+            refusal = refusals.shared_address(shown, [match[1:] for match in matches])
+            return Finding(refusal, positions=self._snapshot.positions(match[0] for match in matches))
         refusal = refusals.unreadable(shown, self._blocking) if self._blocking else refusals.no_worker(shown)
-        return Finding(refusal, rests_on=self._fresh)
+        return Finding(refusal, positions=self._fresh)
 
 
 def _first_workers(snapshot: Snapshot, now: float, state: ScopeState, tpu: Tpu) -> dict[int, _FirstWorker]:
     """Who worker 0 is, for this TPU and the other slices of its job."""
     whole = _group_of(snapshot, now, tpu)
     if whole is None and _has_other_slices(snapshot, tpu):
-        return {id(tpu): (refusals.group_unknown(tpu), [state])}
+        return {id(tpu): (refusals.group_unknown(tpu), snapshot.positions([state]))}
     whole = whole or Candidate(Selection(tpu.name, (tpu,)), (state,))
+    positions = snapshot.positions([*whole.states, *snapshot.stood_in_for(state, [tpu])])
     found: dict[int, _FirstWorker] = {}
     rank, partial = 0, None
     for index, each in enumerate(whole.selection.slices):
         first = Identity(whole.selection.name, each.zone, each.project, index, 0, rank)
-        found[id(each)] = refusals.rank_unknown(each, partial) if partial else first, whole.states
+        found[id(each)] = refusals.rank_unknown(each, partial) if partial else first, positions
         rank += len(each.workers)
         partial = partial or (None if each.complete else each)
     return found
@@ -103,7 +107,7 @@ def _first_workers(snapshot: Snapshot, now: float, state: ScopeState, tpu: Tpu) 
 def _group_of(snapshot: Snapshot, now: float, tpu: Tpu) -> Candidate | None:
     groups = (
         group(snapshot, tpu.group, state, members)
-        for state in snapshot.near(tpu)
+        for state in snapshot.scopes_for(tpu)
         if tpu.group and state.listing and snapshot.fresh(state, now)
         for members in state.listing.groups.get(tpu.group, ())
     )
@@ -112,7 +116,7 @@ def _group_of(snapshot: Snapshot, now: float, tpu: Tpu) -> Candidate | None:
 
 def _has_other_slices(snapshot: Snapshot, tpu: Tpu) -> bool:
     """Whether any listing, however old, says that the TPU's group has other slices."""
-    listings = (state.listing for state in snapshot.near(tpu) if state.listing)
+    listings = (state.listing for state in snapshot.scopes_for(tpu) if state.listing)
     members = (each for listing in listings for each in listing.members.get(tpu.group or "", ()))
     return tpu.multislice or any(
         each.name != tpu.name and Place.of(each) == Place.of(tpu) for each in members

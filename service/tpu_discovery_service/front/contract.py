@@ -2,12 +2,15 @@
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 NOTE = "tpu_discovery.note"
 """The key of a request's Note in its WSGI environment."""
 
 Epoch = Callable[[], Hashable]
+"""Gives another value whenever any answer may have changed."""
+Asked = frozenset[Any]
+"""Scopes, which the front only hands back."""
 
 
 @dataclass(slots=True)
@@ -46,5 +49,8 @@ class Basis(Protocol):
     def ask_for_miss(self) -> EarlyRefresh:
         """Ask for newer listings of the scopes that lack the name. They may be refused."""
 
-    def ask_fresh(self) -> EarlyRefresh:
-        """Ask for a listing that begins after this call, of each scope that can hold the name."""
+    def ask_fresh(self, asked: Asked) -> tuple[EarlyRefresh, Asked] | None:
+        """Ask for new listings of the scopes that have the name; or, for a miss, of all that could.
+
+        Those already `asked` are left out. None if that leaves none.
+        """

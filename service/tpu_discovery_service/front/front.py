@@ -9,7 +9,7 @@ from wsgiref.types import WSGIApplication
 
 from .answer import Answer, Reply, problem, too_many
 from .answers import READS, Answers
-from .contract import Epoch
+from .contract import Asked, Epoch
 from .metrics import RequestMetrics
 from .policy import Policy
 from .render import Renderer
@@ -145,17 +145,29 @@ class Front:
         if (basis := answer.basis) is None:
             return answer
         if call.wants_fresh:
-            patience = url.wait or _patience(request, FRESH_PATIENCE if url.fresh else PREFER_FRESH_PATIENCE)
-            await self._waiters.until(basis.ask_fresh().over, call.began + patience)
-        elif answer.standing and answer.standing.miss:  # the TPU may have been created since the last listing
-            early = basis.ask_for_miss()
-            if url.wait and _holds_back(request, answer):
-                return answer
-            patience = min(_patience(request, MISS_PATIENCE), MISS_PATIENCE)
-            await self._waiters.until(lambda: early.over() or not basis.missing(), call.began + patience)
-        else:
+            return await self._fresh_answer(call, answer)
+        if not (answer.standing and answer.standing.miss):
             return answer
+        early = basis.ask_for_miss()  # the TPU may have been created since the last listing
+        if url.wait and _holds_back(request, answer):
+            return answer
+        patience = min(_patience(request, MISS_PATIENCE), MISS_PATIENCE)
+        await self._waiters.until(lambda: early.over() or not basis.missing(), call.began + patience)
         return await self._answer(request, url)
+
+    async def _fresh_answer(self, call: Call, answer: Answer) -> Answer:
+        """A second round follows if the name has left the scopes that had it, and others could have it."""
+        request, url = call.request, call.url
+        default = FRESH_PATIENCE if url.fresh else PREFER_FRESH_PATIENCE
+        deadline = call.began + (_patience(request, default) if url.wait is None else url.wait)
+        asked: Asked = frozenset()
+        for _ in range(2):
+            if not (answer.basis and (more := answer.basis.ask_fresh(asked))):
+                break
+            early, asked = more
+            await self._waiters.until(early.over, deadline)
+            answer = await self._answer(request, url)
+        return answer
 
     async def _answer(self, request: Request, url: Url) -> Answer:
         answer = await self._answers.get(request, url.shared)

@@ -22,7 +22,7 @@ from .request import Request
 # Rendering holds the interpreter, so more threads add no speed. A second lets others pass a long rendering.
 _THREADS = 2
 # A client that has hung up may still be reading. Once it has queued for this many seconds, it is not.
-_BENEFIT_OF_DOUBT = 0.25
+_HUNG_UP_PATIENCE = 0.25
 
 
 @dataclass(eq=False)
@@ -44,7 +44,7 @@ class Rendering:
 
     @property
     def wanted(self) -> bool:
-        lately = time.monotonic() < self.queued_at + _BENEFIT_OF_DOUBT
+        lately = time.monotonic() < self.queued_at + _HUNG_UP_PATIENCE
         return any(lately or not request.hung_up for request in self.clients.values())
 
 

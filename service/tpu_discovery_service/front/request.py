@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import dataclass
-from urllib.parse import unquote_plus
+from urllib.parse import unquote_to_bytes
 
 CLOSE = b"Connection: close\r\n"
 KEEP_ALIVE = b"Connection: keep-alive\r\n"
@@ -55,9 +55,9 @@ class Url:
         self.own: dict[str, list[str]] = {}
         rest = []
         for pair in query.split(b"&") if query else ():
-            key, _, value = pair.partition(b"=")
+            key, value = _split(pair)
             if key in _TAKEN:
-                self.own.setdefault(_TAKEN[key], []).append(unquote_plus(value.decode(errors="replace")))
+                self.own.setdefault(_TAKEN[key], []).append(value.decode(errors="replace"))
             else:
                 rest.append(pair)
         self.wait: float | None = None
@@ -80,4 +80,9 @@ def seconds(text: bytes) -> float | None:
 
 
 def _pairs(query: bytes, key: bytes) -> list[bytes]:
-    return [pair for pair in query.split(b"&") if pair.partition(b"=")[0] == key]
+    return [pair for pair in query.split(b"&") if _split(pair)[0] == key]
+
+
+def _split(pair: bytes) -> tuple[bytes, bytes]:
+    key, _, value = pair.partition(b"=")
+    return (unquote_to_bytes(key), unquote_to_bytes(value)) if b"%" in pair else (key, value)

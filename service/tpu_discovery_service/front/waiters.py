@@ -108,8 +108,9 @@ class Waiters:
             while self._sweep_wanted:
                 self._sweep_wanted = False
                 for epoch, tests in list(self._tests.items()):
-                    if epoch is None or (value := epoch()) != tests.checked_at:
-                        tests.checked_at = epoch and value
+                    value = epoch() if epoch else object()
+                    if value != tests.checked_at:
+                        tests.checked_at = value
                         await self._check(tests)
         finally:
             self._sweeping = False
