@@ -71,15 +71,16 @@ class Pool:
         lane = self._lanes[poller.scope.source, poller.hangs]
         self._busy.add(poller)
         lane.load += 1
-        lane.pollers.put(poller)
+        lane.pollers.put((poller, self._clock()))
         if lane.threads < min(lane.load, MOST_THREADS_HANGING if poller.hangs else MOST_THREADS):
             lane.threads += 1
             threading.Thread(target=self._work, args=(lane,), name="listing", daemon=True).start()
 
     def _work(self, lane: "_Lane") -> None:
-        while (poller := lane.pollers.get()) and not self._stopping:
+        while (queued := lane.pollers.get()) and not self._stopping:
+            poller, since = queued
             try:
-                poller.refresh(late=self._clock() - poller.due > self._deadline / 2)
+                poller.refresh(late=self._clock() - since > self._deadline / 2)
             except Exception:
                 _log.exception("Unexpected error after listing %s", poller.scope.name)
             with self._changed:
@@ -90,6 +91,6 @@ class Pool:
 
 class _Lane:
     def __init__(self) -> None:
-        self.pollers: queue.SimpleQueue[Poller | None] = queue.SimpleQueue()
+        self.pollers: queue.SimpleQueue[tuple[Poller, float] | None] = queue.SimpleQueue()
         self.load = 0  # refreshes that are queued or under way
         self.threads = 0

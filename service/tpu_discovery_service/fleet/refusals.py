@@ -119,9 +119,7 @@ def group_unknown(tpu: Tpu) -> Refusal:
 
 
 def no_worker(address: str) -> Refusal:
-    detail = (
-        f"No worker has the address {address}. Behind NAT or a proxy, give the host's own address as ?ip=."
-    )
+    detail = f"No worker has the address {address}. If that is a proxy's or a NAT's, give the host's as ?ip=."
     return Refusal(Code.NOT_FOUND, detail)
 
 
