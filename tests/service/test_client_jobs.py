@@ -225,21 +225,22 @@ def test_a_rank_counts_across_slices_that_only_the_variables_describe(serve, env
     found, errors = env("--rank", "3", **SECOND_OF_TWO)
     assert (process(found), megascale(found), errors) == ((3, 4), SECOND_OF_TWO, "")
     assert process(env("--rank", "3", **SECOND_OF_TWO | {"MEGASCALE_SLICE_ID": ""})[0]) == (3, 4)
-    assert "its address, which is that of rank 3" in env("--rank", "2", **SECOND_OF_TWO)[1]
-    for rank, words in (("1", "does not fit MEGASCALE_SLICE_ID=0"), ("4", "Give 0 to 3")):
+    refusals = {"1": "does not fit MEGASCALE_SLICE_ID=0", "2": "makes it rank 3, but", "4": "Give 0 to 3"}
+    for rank, words in refusals.items():
         status, _, errors = cli("env", "--framework", "jax", "--rank", rank, **SECOND_OF_TWO)
         assert (status, words in errors) == (2, True)
 
 
 @pytest.mark.parametrize("name", [(), ("train",)])
-def test_a_rank_overrides_the_address_with_one_warning(serve, env, cli, name):
+def test_a_rank_overrides_the_variables_but_not_the_address(serve, env, cli, name):
     serve(vm("train", A, B, ME))
-    found, errors = env(*name, "--rank", "1", **{WORKER: "2"})
-    assert (process(found), found[WORKER], errors.count("\n")) == ((1, 3), "1", 1)
-    assert f"its address, which is that of rank 2; {WORKER}=2 (now 1)" in errors
-    _, output, errors = cli("whoami", *name, "--rank", "1", "--json")
-    assert (json.loads(output)["rank"], "that of rank 2" in errors) == (1, True)
-    assert env(*name, "--rank", "2")[1] == ""
+    found, errors = env(*name, "--rank", "2", **{WORKER: "1"})
+    assert (process(found), found[WORKER], errors.count("\n")) == ((2, 3), "2", 1)
+    assert f"{WORKER}=1 (now 2)" in errors
+    for command in (("whoami",), ("env", "--framework", "jax")):
+        status, output, errors = cli(*command, *name, "--rank", "1")
+        assert (status, output) == (2, "")
+        assert "makes it rank 2, but the rank given makes it rank 1" in errors
 
 
 @pytest.mark.parametrize("name", [(), ("train",)])

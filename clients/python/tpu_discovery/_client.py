@@ -159,8 +159,8 @@ class Client:
         """Return the variables that start this machine's part of a job. Takes what `resolve` takes, too.
 
         framework         "jax", "torch" or "tensorflow".
-        rank              This worker, counted across all slices. It overrides the machine's address and
-                          TPU_WORKER_ID, with a warning.
+        rank              This worker, counted across all slices. It overrides TPU_WORKER_ID, but must agree
+                          with the machine's addresses and host name, where those match a worker.
         coordinator_port  Where rank 0 listens. The default is 8482 for JAX and 29500 for torchrun.
         megascale_port    For traffic between slices. The default is 8081.
         """

@@ -35,7 +35,6 @@ class Worker(NamedTuple):
     inherited: Inherited
     multislice: Multislice | None = None  # if `endpoints` are one slice of a job that the variables describe
     confined: bool = False  # to this host, though its slice has more
-    overridden_rank: int | None = None  # what this machine's address says, if the user gave another
 
     @property
     def position(self) -> tuple[int, int]:
@@ -111,8 +110,6 @@ class Worker(NamedTuple):
                 f"{tpu.name!r} is one slice of {tpu._facts.group!r}, and runs alone. "
                 f"For the whole job, name {tpu._facts.group!r}."
             )
-        if self.overridden_rank is not None:
-            changes = [f"its address, which is that of rank {self.overridden_rank}", *changes]
         if self.found.other_tpu:
             changes = [*changes, f"the inherited name {self.found.other_tpu!r}, which is another TPU's"]
         if changes:
@@ -148,7 +145,7 @@ def find_tpu(
 def place(
     found: Found, machine: Machine, environ: Mapping[str, str], rank: int | None, *, named: bool
 ) -> Worker:
-    """What the user gave wins. With no name, the variables may make the job more or less than the TPU."""
+    """With no name, the variables may make the job more or less than the TPU."""
     tpu, inherited = found.tpu, Inherited(environ)
     sizes = slice_sizes(tpu, inherited)
     processes = _processes(tpu, sizes, inherited)
@@ -172,8 +169,11 @@ def place(
         worker = _in_multislice(worker, inherited.multislice(slice_id))
     if rank is None and (tpu.origin == "environment" or not matched):
         _check_variables(worker, named=named)
-    if matched and own not in matched:
-        return worker._replace(overridden_rank=worker.job_rank + min(matched) - own)
+    if matched and own not in matched:  # two machines would start as one worker, or the job would hang
+        raise Ambiguous(
+            f"This machine's address or host name makes it rank {worker.job_rank + min(matched) - own}, "
+            f"but the rank given makes it rank {worker.job_rank}. Correct or drop the rank."
+        )
     return worker
 
 
