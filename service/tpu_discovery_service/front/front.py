@@ -13,7 +13,7 @@ from .contract import Asked, Epoch
 from .metrics import RequestMetrics
 from .policy import Policy
 from .render import Renderer
-from .request import CLOSE, Request, Url, seconds
+from .request import CLOSE, Request, Url, preferences
 from .waiters import Test, Waiter, Waiters
 
 _log = logging.getLogger(__name__)
@@ -29,14 +29,16 @@ _FRESH_APPLIED = b"Preference-Applied: fresh\r\n"
 class Call:
     """A request that could not be answered at once."""
 
-    __slots__ = ("_held", "arrived", "began", "request", "send", "url", "waiter", "wants_fresh")
+    __slots__ = ("_held", "arrived", "began", "patience", "request", "send", "url", "waiter", "wants_fresh")
 
     def __init__(
         self, request: Request, send: Callable[[Reply], None], arrived: float, held: "set[Call]"
     ) -> None:
         self.request, self.send, self._held = request, send, held
         self.url = Url(request.target)
-        self.wants_fresh = self.url.fresh or _prefers_fresh(request)
+        # A client with a short timeout gives its patience, or would take a held answer for an outage.
+        prefers_fresh, self.patience = preferences(request.headers.get(b"prefer", b""))
+        self.wants_fresh = self.url.fresh or prefers_fresh
         self.arrived = arrived  # on the front's clock
         self.began = asyncio.get_running_loop().time()
         self.waiter: Waiter | None = None
@@ -71,7 +73,8 @@ class Front:
         now = self._clock()
         if refusal := self._gate.refusal(request):
             return self.reply(request, refusal, now)
-        if request.method not in READS or (b"prefer" in request.headers and _prefers_fresh(request)):
+        prefer = request.headers.get(b"prefer")
+        if request.method not in READS or (prefer and preferences(prefer).fresh):
             return None
         answer = self._answers.kept(request.target, now)
         if answer is None or answer.per_host:
@@ -151,7 +154,7 @@ class Front:
         early = basis.ask_for_miss()  # the TPU may have been created since the last listing
         if url.wait and _holds_back(request, answer):
             return answer
-        patience = min(_patience(request, MISS_PATIENCE), MISS_PATIENCE)
+        patience = MISS_PATIENCE if call.patience is None else min(call.patience, MISS_PATIENCE)
         await self._waiters.until(lambda: early.over() or not basis.missing(), call.began + patience)
         return await self._answer(request, url)
 
@@ -159,7 +162,7 @@ class Front:
         """A second round follows if the name has left the scopes that had it, and others could have it."""
         request, url = call.request, call.url
         default = FRESH_PATIENCE if url.fresh else PREFER_FRESH_PATIENCE
-        deadline = call.began + (_patience(request, default) if url.wait is None else url.wait)
+        deadline = call.began + next(each for each in (url.wait, call.patience, default) if each is not None)
         asked: Asked = frozenset()
         for _ in range(2):
             if not (answer.basis and (more := answer.basis.ask_fresh(asked))):
@@ -232,16 +235,6 @@ class Front:
 def _holds_back(request: Request, answer: Answer) -> bool:
     """Whether a waiter waits for another answer than this."""
     return answer.matches(request) if b"if-none-match" in request.headers else answer.passing
-
-
-def _prefers_fresh(request: Request) -> bool:
-    return b"prefer" in request.headers and b"fresh" in request.preferences()
-
-
-def _patience(request: Request, default: float) -> float:
-    """RFC 7240. A client with a short timeout would take a held answer for an outage, and fall back."""
-    given = seconds(request.preferences().get(b"wait", b""))
-    return default if given is None else given
 
 
 def _not_fresh(answer: Answer) -> Answer:

@@ -1,7 +1,9 @@
 """A request, as far as the front needs it."""
 
+import functools
 import re
 from dataclasses import dataclass
+from typing import NamedTuple
 from urllib.parse import unquote_to_bytes
 
 CLOSE = b"Connection: close\r\n"
@@ -35,11 +37,6 @@ class Request:
     """The reply's Connection header line, or nothing."""
     hung_up: bool = False
     """The client has left, or has only stopped sending: TCP does not say which."""
-
-    def preferences(self) -> dict[bytes, bytes]:
-        """RFC 7240's Prefer header, without its parameters. Of two with one name, the first counts."""
-        items = self.headers.get(b"prefer", b"").lower().replace(b" ", b"").split(b",")
-        return dict(item.partition(b";")[0].partition(b"=")[::2] for item in reversed(items))
 
 
 class Url:
@@ -75,8 +72,18 @@ class Url:
         self.shared = b"%s?%s" % (path, b"&".join(rest)) if rest else path
 
 
-def seconds(text: bytes) -> float | None:
-    return min(float(text), MAX_WAIT) if _SECONDS.fullmatch(text.decode("latin-1")) else None
+class Preferences(NamedTuple):
+    fresh: bool
+    wait: float | None
+
+
+@functools.lru_cache(128)
+def preferences(header: bytes) -> Preferences:
+    """RFC 7240's Prefer header. Of two preferences with one name, the first counts."""
+    items = header.decode("latin-1").lower().replace(" ", "").split(",")
+    given = dict(item.partition(";")[0].partition("=")[::2] for item in reversed(items))
+    wait = given.get("wait", "")
+    return Preferences("fresh" in given, min(float(wait), MAX_WAIT) if _SECONDS.fullmatch(wait) else None)
 
 
 def _pairs(query: bytes, key: bytes) -> list[bytes]:

@@ -16,6 +16,7 @@ Wake = Callable[[bool], Awaitable[object]]
 """Called once: with True if the test passed, and with False at the deadline or on release."""
 
 _TURN = 0.002  # seconds of checking or waking, before other connections get a turn
+_MOST_IN_A_TURN = 50  # for those whose work comes after their waking, and so is not timed
 _TIMERS_A_SECOND = 50  # deadlines are rounded up, so that waiters share timers
 
 
@@ -77,14 +78,15 @@ class Waiters:
         """Return once the test passes, or at the deadline."""
         if self.released or asyncio.get_running_loop().time() >= deadline or test():
             return
-        over = asyncio.Event()
+        over: asyncio.Future[None] = asyncio.Future()
 
         async def wake(_: bool) -> None:
-            over.set()
+            if not over.done():  # its task may just have been cancelled
+                over.set_result(None)
 
         waiter = self.add(wake, test, deadline)
         try:
-            await over.wait()
+            await over
         finally:
             waiter.cancel()
 
@@ -126,7 +128,7 @@ class Waiters:
     async def _wake(self, waiters: list[Waiter], passed: bool) -> None:
         """One after another, so that the first has Flask render the answer and the rest find it kept."""
         for index, waiter in enumerate(waiters):
-            if index and time.monotonic() > self._turn_ends:
+            if index and (index % _MOST_IN_A_TURN == 0 or time.monotonic() > self._turn_ends):
                 await self._give_way()
             if wake := waiter.wake:
                 waiter.cancel()
