@@ -6,6 +6,7 @@ RUN pip --python /opt/venv/bin/python install --no-deps --require-hashes -r requ
 COPY pyproject.toml README.md LICENSE ./
 COPY clients/python/tpu_discovery clients/python/tpu_discovery
 COPY service service
+COPY launcher launcher
 RUN pip --python /opt/venv/bin/python install --no-deps .
 
 FROM python:3.11-slim

@@ -4,6 +4,7 @@ VENV ?= .venv
 ARGS ?=
 
 BIN := $(VENV)/bin
+SOURCE := service clients/python/tpu_discovery launcher
 PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
 LOCK := .tools/uv/bin/uv pip compile --quiet --universal --generate-hashes --custom-compile-command "make lock"
 
@@ -14,10 +15,11 @@ help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-13s %s\n", $$1, $$2 }' Makefile
 
 demo: $(VENV)/.runtime ## Serve a sample fleet, on TPU_DISCOVERY_BIND or 127.0.0.1:8400
-	@$(BIN)/python -m compileall -q service clients/python/tpu_discovery
+	@$(BIN)/python -m compileall -q $(SOURCE)
 	@exec $(BIN)/tpu-discovery serve --demo
 
 test: $(VENV)/.dev ## Run the tests, but for tests/interop
+	@$(BIN)/python -m compileall -q $(SOURCE)
 	$(BIN)/pytest -n 2 $(ARGS)
 
 lint: $(VENV)/.dev ## Check style, types and the direction of imports
@@ -36,7 +38,7 @@ test-faults: $(VENV)/.dev ## Check every answer of two replicas through faults; 
 
 bench: $(VENV)/.dev ## Measure beside etcd, Consul and nginx; needs Linux, two cores and micromamba
 	$(BIN)/python scripts/tools.py bench
-	@$(BIN)/python -m compileall -q service clients/python/tpu_discovery
+	@$(BIN)/python -m compileall -q $(SOURCE)
 	$(BIN)/python -m benchmarks $(ARGS)
 
 lock: | $(BIN)/pip ## Bring requirements*.txt in line with pyproject.toml; UPGRADE=1 takes newer releases

@@ -13,8 +13,8 @@ from pathlib import Path
 from tests.running import eventually, fetch, metric
 from tpu_discovery_service.emulator.server import Emulator
 from tpu_discovery_service.fleet.tpu import Status, digest
-from tpu_discovery_service.refresh.history.database import FILE_NAME, Batch, Database
-from tpu_discovery_service.refresh.history.events import Event, EventType, Sighting, origin_of
+from tpu_discovery_service.history.database import FILE_NAME, Batch, Database
+from tpu_discovery_service.history.events import Event, EventType, Sighting, origin_of
 from tpu_discovery_service.sources.google.cloud_tpu import CloudTpuSource
 from tpu_discovery_service.sources.google.endpoint import Endpoint
 

@@ -2,8 +2,8 @@
 
 import subprocess
 
-from tests.client import test_completion
-from tests.client.test_completion import KEYSTROKES, tab_through
+from tests.client.cli import test_completion
+from tests.client.cli.test_completion import KEYSTROKES, tab_through
 
 folder = test_completion.folder
 

@@ -10,7 +10,7 @@ from tpu_discovery_service.fleet.listing import ScopeState
 from tpu_discovery_service.fleet.scope import Failure, Reading
 from tpu_discovery_service.fleet.snapshot import Snapshot
 from tpu_discovery_service.fleet.tpu import Order, Tpu
-from tpu_discovery_service.front.access import Tokens
+from tpu_discovery_service.front.access import AcceptedTokens
 from tpu_discovery_service.front.front import Front
 from tpu_discovery_service.queries import candidates, lookup, whoami
 from tpu_discovery_service.refresh.disk_copy import DiskCopy
@@ -120,7 +120,7 @@ def remembers_tokens():
         real(tokens)
         tokens._hashes = tuple({*before, *tokens._hashes})
 
-    _wrap(Tokens, "reread", reread)
+    _wrap(AcceptedTokens, "reread", reread)
 
 
 @_bug("stopped_without_loss", "add_external_addresses", in_jobs=True)

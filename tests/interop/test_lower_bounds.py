@@ -9,18 +9,18 @@ from tests.interop.machine import run, tool
 
 # Between them they use every dependency, in its failures too.
 TESTS = [
-    "tests/service/test_access.py",  # uvloop's TLS
-    "tests/service/test_cloud_tpu.py",  # Google's libraries, grpcio, protobuf, requests
-    "tests/service/test_credentials.py",  # google-auth
-    "tests/service/test_disk_copy.py",  # msgspec
-    "tests/service/test_front.py",  # httptools, uvloop, cachetools
-    "tests/service/test_identity.py",  # PyJWT
-    "tests/service/test_inventory_file.py",  # PyYAML
-    "tests/service/test_kubernetes.py",  # lightkube, httpx2, msgspec
-    "tests/service/test_node_pools.py",  # google-cloud-container
-    "tests/service/test_page.py",  # Jinja
-    "tests/service/test_routes.py",  # Flask, Werkzeug, RapidFuzz, prometheus-client
-    "tests/service/test_serve.py::test_a_signal_ends_the_service_cleanly",  # gunicorn, and no warnings
+    "tests/service/front/test_access.py",  # uvloop's TLS
+    "tests/service/sources/test_cloud_tpu.py",  # Google's libraries, grpcio, protobuf, requests
+    "tests/service/sources/test_credentials.py",  # google-auth
+    "tests/service/refresh/test_disk_copy.py",  # msgspec
+    "tests/service/front/test_front.py",  # httptools, uvloop, cachetools
+    "tests/service/identity/test_identity.py",  # PyJWT
+    "tests/service/sources/test_inventory_file.py",  # PyYAML
+    "tests/service/sources/test_kubernetes.py",  # lightkube, httpx2, msgspec
+    "tests/service/sources/test_node_pools.py",  # google-cloud-container
+    "tests/service/api/test_page.py",  # Jinja
+    "tests/service/api/test_routes.py",  # Flask, Werkzeug, RapidFuzz, prometheus-client
+    "tests/service/serve/test_serve.py::test_a_signal_ends_the_service_cleanly",  # gunicorn, and no warnings
     "tests/release/test_generations.py",
 ]
 

@@ -40,7 +40,11 @@ def test_the_full_package_installs_and_serves(origin, repository, tmp_path):
     (tmp_path / "pins.txt").write_text("\n".join(pins))
     run(programs / "pip", "install", "--no-compile", "-c", "pins.txt", package, cwd=tmp_path)
 
-    for name in ("tpu_discovery/py.typed", "tpu_discovery_service/py.typed"):
+    for name in (
+        "tpu_discovery/py.typed",
+        "tpu_discovery_service/py.typed",
+        "tpu_discovery_launcher/py.typed",
+    ):
         assert (site_packages(programs) / name).is_file()
     assert (site_packages(programs) / "tpu_discovery_service/api/openapi.yaml").is_file()
     command = programs / "tpu-discovery"

@@ -8,8 +8,8 @@ from tests.interop.cluster import Cluster
 from tests.interop.machine import tool
 from tests.interop.sshd import Hosts
 from tests.running import COMMAND
-from tpu_discovery_service.remote.ssh import Ssh
-from tpu_discovery_service.remote.workers import Worker
+from tpu_discovery_launcher.jobs.ssh import Ssh
+from tpu_discovery_launcher.jobs.workers import Worker
 
 LAX, STRICT = ADDRESSES = ("127.0.0.2", "127.0.0.3")
 

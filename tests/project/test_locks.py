@@ -46,7 +46,8 @@ def imported_modules(folder):
 
 def third_party(folder):
     for_type_checkers = {"_typeshed", "typing_extensions"}
-    known = {*sys.stdlib_module_names, *for_type_checkers, "tpu_discovery", "tpu_discovery_service"}
+    ours = {"tpu_discovery", "tpu_discovery_service", "tpu_discovery_launcher"}
+    known = {*sys.stdlib_module_names, *for_type_checkers, *ours}
     return {name for name in imported_modules(ROOT / folder) if name.partition(".")[0] not in known}
 
 
@@ -78,7 +79,7 @@ def test_every_library_that_the_service_imports_is_declared():
         for file in metadata.files(Requirement(requirement).name)
         if file.suffix == ".py"
     }
-    imported = third_party("service")
+    imported = third_party("service") | third_party("launcher")
     assert imported
     assert {name for name in imported if not {name, name.rpartition(".")[0]} & declared} == set()
 

@@ -6,18 +6,27 @@ from __future__ import annotations
 class DiscoveryError(Exception):
     """A name did not resolve. The message names the cause and the fix.
 
-    `code` is the HTTP API's error code. `problem` is the service's whole answer, with members such as
+    `code` is the HTTP API's error code. Some errors also have a `cause`, a stable word finer than the code,
+    and the `parameter` that is at fault. `problem` is the service's whole answer, with members such as
     `state` and `candidates`; it is empty when the error did not come from the service.
     """
 
     code = "unavailable"
 
     def __init__(
-        self, detail: str, *, code: str | None = None, problem: dict[str, object] | None = None
+        self,
+        detail: str,
+        *,
+        code: str | None = None,
+        problem: dict[str, object] | None = None,
+        cause: str | None = None,
+        parameter: str | None = None,
     ) -> None:
         super().__init__(detail)
         self.code = code or self.code
         self.problem = problem or {}
+        self.cause = cause
+        self.parameter = parameter
 
 
 class InvalidRequest(DiscoveryError, ValueError):
@@ -80,5 +89,7 @@ def is_pending(outcome: object) -> bool:
 
 
 def reworded(error: DiscoveryError, detail: str) -> DiscoveryError:
-    """Return an error of the same class, code and problem, with another message."""
-    return type(error)(detail, code=error.code, problem=error.problem)
+    """Return an error that differs only in its message."""
+    return type(error)(
+        detail, code=error.code, problem=error.problem, cause=error.cause, parameter=error.parameter
+    )

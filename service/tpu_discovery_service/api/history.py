@@ -13,11 +13,11 @@ from flask import Blueprint, Response, jsonify
 from tpu_discovery import InvalidRequest
 
 from ..front.response import Asked, Epoch, Freshness
-from ..refresh.history import reports
-from ..refresh.history.database import Database
-from ..refresh.history.events import Event, EventFilter, EventType, Gap
-from ..refresh.history.file import HistoryUnavailable
-from ..refresh.history.recorder import History, Tail
+from ..history import reports
+from ..history.database import Database
+from ..history.events import Event, EventFilter, EventType, Gap
+from ..history.file import HistoryUnavailable
+from ..history.recorder import History, Tail
 from ..refresh.refresher import EarlyRefresh, Refresher
 from .parameters import FILTER, Parameters
 from .problems import problem

@@ -10,8 +10,8 @@ from flask import request
 
 from tpu_discovery import InvalidRequest
 from tpu_discovery._rules.addresses import parse_port
-from tpu_discovery._rules.durations import duration_seconds
 from tpu_discovery._rules.names import check_names, is_name, is_project
+from tpu_discovery._rules.times import duration_seconds
 
 from ..fleet.scope import Place
 from ..fleet.tpu import Status

@@ -34,7 +34,7 @@ _LOCAL_NAMES = (".localhost", ".localhost.localdomain")
 _BY_TOKEN_FILE = Verdict(None, "token-file", "token-file")
 
 
-class Tokens:
+class AcceptedTokens:
     """The tokens in a file, kept only as hashes. An empty or unreadable file lets no one in."""
 
     def __init__(self, path: Path) -> None:
@@ -85,7 +85,7 @@ class AccessControl:
 
     def __init__(
         self,
-        tokens: Tokens | None = None,
+        tokens: AcceptedTokens | None = None,
         networks: Sequence[Network] = (),
         proxies: Sequence[Network] = (),
         open_paths: Collection[str] = (),

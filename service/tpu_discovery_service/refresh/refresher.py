@@ -11,10 +11,10 @@ from prometheus_client import CollectorRegistry
 
 from ..fleet.scope import Kind, Scope
 from ..fleet.snapshot import Timing
+from ..history.recorder import DEFAULT_DAYS, History
 from ..sources import Source
 from .disk import PROMPT, Disk
 from .disk_copy import HUNG_AFTER, DiskCopy
-from .history.recorder import DEFAULT_DAYS, History
 from .poller import Poller
 from .pool import Pool
 from .report import RefreshMetrics, log_refresh

@@ -8,11 +8,11 @@ from dataclasses import replace
 
 from ..emulator.demo import PROJECT
 from ..fleet.tpu import Status, Tpu, digest
-from ..refresh.history.database import Batch
-from ..refresh.history.events import Event, EventType, Gap, Sighting, origin_of, scope_key
-from ..refresh.history.lifecycle import reason, seconds
-from ..refresh.history.recorder import History
-from ..refresh.history.tracker import Tracked
+from ..history.database import Batch
+from ..history.events import Event, EventType, Gap, Sighting, origin_of, scope_key
+from ..history.lifecycle import reason, seconds
+from ..history.recorder import History
+from ..history.tracker import Tracked
 from ..refresh.poller import Poller
 from ..refresh.refresher import Refresher
 

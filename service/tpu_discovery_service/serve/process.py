@@ -22,7 +22,7 @@ from gunicorn.workers.base import Worker
 from tpu_discovery import InvalidRequest
 from tpu_discovery._rules.addresses import join_endpoint
 
-from ..front.access import AccessControl, Tokens
+from ..front.access import AcceptedTokens, AccessControl
 from ..front.policy import Certificate, Policy, Timeouts
 from ..sources import Source
 from . import logs
@@ -155,7 +155,7 @@ class _Application(BaseApplication):  # type: ignore[misc]
         settings = self.settings
         waiters, connections = raise_file_limit(settings.max_waiters)
         access, certificate = settings.access, self._certificate
-        tokens = Tokens(access.token_file) if access.token_file else None
+        tokens = AcceptedTokens(access.token_file) if access.token_file else None
         verifier = None
         if access.issuers:
             from .identity import open_verifier

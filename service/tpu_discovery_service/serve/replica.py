@@ -14,7 +14,7 @@ from ..front.front import Front
 from ..front.metrics import RequestMetrics
 from ..front.policy import Policy
 from ..front.server import Listener, serve
-from ..refresh.history.recorder import DEFAULT_DAYS
+from ..history.recorder import DEFAULT_DAYS
 from ..refresh.refresher import Refresher
 from ..sources import Source
 

@@ -12,8 +12,8 @@ from typing import Literal, TypedDict, get_args
 from .._errors import InvalidRequest
 from .._results import EventType, Status
 from .._rules.addresses import check_port
-from .._rules.durations import duration_seconds
 from .._rules.names import TpuRef, is_name, is_project
+from .._rules.times import duration_seconds
 from .failover import Fresh
 
 AllowableStatus = Literal["unhealthy", "not_ready"]

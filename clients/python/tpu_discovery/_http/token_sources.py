@@ -40,7 +40,7 @@ class NoToken(Exception):
     """A source gave no token. The message is the cause and the fix, and follows the source's name."""
 
 
-class Source(Protocol):
+class TokenSource(Protocol):
     name: str
     is_cheap: bool
     """Whether it may be read every second, and a call may as well wait for that."""

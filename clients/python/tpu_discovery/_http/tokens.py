@@ -20,7 +20,7 @@ from urllib.parse import quote
 
 from .._errors import DiscoveryError, Unavailable
 from .cancelling import STEP, raise_if_set
-from .token_sources import LONGEST_RUN, Command, NoToken, Source
+from .token_sources import LONGEST_RUN, Command, NoToken, TokenSource
 from .transport import Reply
 
 # All in seconds.
@@ -83,7 +83,7 @@ class _Read(NamedTuple):
 class Tokens:
     """A token that never changes. The empty one is not sent."""
 
-    source: Source | None = None
+    source: TokenSource | None = None
 
     def __init__(self, name: str = "token", text: str = "") -> None:
         self.name = name
@@ -119,9 +119,9 @@ class Tokens:
 class RenewedTokens(Tokens):
     """Tokens from a source. A pickle holds the source, and none of the tokens."""
 
-    source: Source
+    source: TokenSource
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: TokenSource) -> None:
         super().__init__(source.name)
         self.source = source
         self._state = _State()
@@ -129,7 +129,7 @@ class RenewedTokens(Tokens):
         self._refused_at = -math.inf
         self._locks: dict[int, threading.RLock] = {}  # one for each process, as `fork` may copy a held one
 
-    def __reduce__(self) -> tuple[type[RenewedTokens], tuple[Source]]:
+    def __reduce__(self) -> tuple[type[RenewedTokens], tuple[TokenSource]]:
         return RenewedTokens, (self.source,)
 
     def get(self, deadline: float, hold: float = 0, cancel: threading.Event | None = None) -> Token:

@@ -15,9 +15,9 @@ from .._http.polling import Backoff, lasted
 from .._http.responses import EventPage
 from .._http.routes import Service
 from .._results import Event
-from .._rules.durations import duration_seconds
 from .._rules.names import parse_ref
 from .._rules.terminal import printable
+from .._rules.times import duration_seconds
 
 _PAGE = 1000  # events
 _MOST_IDS = 50_000  # remembered; another replica repeats two minutes of events

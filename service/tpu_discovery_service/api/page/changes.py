@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 
-from ...refresh.history.events import Event, EventType
+from ...history.events import Event, EventType
 
 TROUBLE = (EventType.PREEMPTED, EventType.FAILED, EventType.UNHEALTHY)
 

@@ -9,10 +9,10 @@ from datetime import UTC, date, datetime, timedelta
 from ...fleet.listing import ScopeState
 from ...fleet.scope import Place
 from ...fleet.tpu import Tpu
-from ...refresh.history import reports
-from ...refresh.history.events import Event, EventFilter, EventType, Gap
-from ...refresh.history.recorder import History
-from ...refresh.history.tracker import Tracked
+from ...history import reports
+from ...history.events import Event, EventFilter, EventType, Gap
+from ...history.recorder import History
+from ...history.tracker import Tracked
 from ..history import merged_gaps, timestamp
 from ..parameters import PLACE
 from .changes import TROUBLE

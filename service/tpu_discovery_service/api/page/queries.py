@@ -9,12 +9,12 @@ from ...fleet.node_pool import NodePool
 from ...fleet.scope import Kind, Place
 from ...fleet.snapshot import Snapshot, split_failures
 from ...fleet.tpu import Selection, Status, Tpu
+from ...history.events import Event
 from ...queries.candidates import candidates
 from ...queries.lookup import look_up
 from ...queries.node_pools import find_pools
 from ...queries.refusals import why_not_fresh
 from ...queries.result import Code, Refusal, Result
-from ...refresh.history.events import Event
 from ..problems import Refused
 from .changes import Latest
 

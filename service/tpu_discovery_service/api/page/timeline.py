@@ -7,9 +7,9 @@ from typing import NamedTuple
 from ...fleet.listing import ScopeState
 from ...fleet.scope import Kind, Place, within
 from ...fleet.tpu import BY_GOOGLE, Status
-from ...refresh.history.database import Database
-from ...refresh.history.events import Event, EventFilter, EventType, Gap, origin_of
-from ...refresh.history.tracker import Tracked
+from ...history.database import Database
+from ...history.events import Event, EventFilter, EventType, Gap, origin_of
+from ...history.tracker import Tracked
 from . import links
 from .words import spaced, why
 

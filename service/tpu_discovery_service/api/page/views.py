@@ -12,8 +12,8 @@ from tpu_discovery import InvalidRequest
 
 from ...fleet import node_pool
 from ...front.sign_in import is_page
-from ...refresh.history.events import EventType
-from ...refresh.history.file import HistoryUnavailable
+from ...history.events import EventType
+from ...history.file import HistoryUnavailable
 from ...refresh.refresher import Refresher
 from ..history import event_filter
 from ..operations import openapi_document

@@ -1,7 +1,7 @@
 """How the pages put states and lengths of time."""
 
 from ...fleet.tpu import Status, Tpu
-from ...refresh.history.events import Event
+from ...history.events import Event
 
 _WORKING = ("ready", "active", "running")  # upstream's words, which mislead beside any other status
 

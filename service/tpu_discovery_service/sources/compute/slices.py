@@ -58,7 +58,7 @@ class Host:
     """The metadata `agent-worker-number`: its own worker id."""
 
 
-class Verdict(NamedTuple):
+class Condition(NamedTuple):
     status: Status
     state: str
     reason: str | None = None
@@ -108,15 +108,15 @@ def lone_tpu(host: Host, project: str, source: str) -> Tpu:
         return unresolved_tpu(host.name, [host], project, source, reason, advice)
     if host.state in _GONE:
         advice = "Start or create it again, or use another TPU."
-        verdict = Verdict(Status.GONE, host.state, None, advice, _ending([host], Ending.STOPPED))
+        verdict = Condition(Status.GONE, host.state, None, advice, _ending([host], Ending.STOPPED))
     elif host.state != "RUNNING":
-        verdict = Verdict(
+        verdict = Condition(
             Status.NOT_READY, host.state, "waiting for capacity" if host.state == "PENDING" else None
         )
     elif not host.worker.address:
-        verdict = Verdict(Status.NOT_READY, host.state, "it has no address")
+        verdict = Condition(Status.NOT_READY, host.state, "it has no address")
     else:
-        verdict = Verdict(Status.READY, host.state)
+        verdict = Condition(Status.READY, host.state)
     tpu = _tpu(host.name, project, host.zone, source, [host], verdict, whole=True)
     return replace(_with_hardware(tpu, machine_hardware(host.machine, None, 1)), created=host.created)
 
@@ -127,7 +127,9 @@ def unresolved_tpu(
     """Return hosts that may be only part of a slice, as a TPU that has no size and no addresses."""
     gone = all(host.state in _GONE for host in hosts)
     verdict = (
-        Verdict(Status.GONE, hosts[0].state) if gone else Verdict(Status.NOT_READY, _UNKNOWN, reason, advice)
+        Condition(Status.GONE, hosts[0].state)
+        if gone
+        else Condition(Status.NOT_READY, _UNKNOWN, reason, advice)
     )
     tpu = _tpu(name, project, hosts[0].zone, source, hosts, verdict, whole=False)
     return replace(tpu, workers=(), instances=(), order=Order.UNKNOWN, unresolved=True)
@@ -204,7 +206,7 @@ class Slice:
             return "its workload policy is PROVISION_ONLY, which leaves its chips unconnected"
         return None
 
-    def _verdict(self) -> Verdict:
+    def _verdict(self) -> Condition:
         state, status = self._applied.state, self.group.status
         errors = self._applied.state_details.error.errors
         errors += status.bulk_instance_operation.last_progress_check.error.errors
@@ -215,19 +217,19 @@ class Slice:
                 Ending.PREEMPTED if self.template.scheduling.spot else Ending.FAILED
             )  # its hosts may be deleted
             ending = _ending(self.hosts, failed) if state == "FAILED" else Ending.STOPPED
-            return Verdict(Status.GONE, state, said or host_fault, _ENDED[state], ending)
+            return Condition(Status.GONE, state, said or host_fault, _ENDED[state], ending)
         if state in _WORKING:
             if reason := self._gap() or host_fault:
-                return Verdict(Status.NOT_READY, state, reason)
-            return Verdict(_WORKING[state], state, None if state == "ACTIVE" else said)
+                return Condition(Status.NOT_READY, state, reason)
+            return Condition(_WORKING[state], state, None if state == "ACTIVE" else said)
         if any("RESOURCE_POOL_EXHAUSTED" in error.code for error in errors):
             advice = f"Google says: {said}. The group goes on waiting; or try another zone."
-            return Verdict(Status.NOT_READY, state, STOCKOUT, advice)
+            return Condition(Status.NOT_READY, state, STOCKOUT, advice)
         if self.policy is None and not status.applied_accelerator_topologies:
             advice = "Grant the service compute.resourcePolicies.get."
-            return Verdict(Status.NOT_READY, state, "its workload policy cannot be read", advice)
+            return Condition(Status.NOT_READY, state, "its workload policy cannot be read", advice)
         queued = self.group.target_size and all(host.state == "PENDING" for host in self.hosts)
-        return Verdict(
+        return Condition(
             Status.NOT_READY, state, said or ("waiting for capacity" if queued else self._gap() or host_fault)
         )
 
@@ -238,7 +240,7 @@ def _tpu(
     zone: str,
     source: str,
     hosts: Sequence[Host],
-    verdict: Verdict,
+    verdict: Condition,
     *,
     whole: bool,
     id: str = "",

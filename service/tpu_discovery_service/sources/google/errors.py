@@ -62,7 +62,7 @@ _VARYING = re.compile(r" ?(\[EID: \w+\]|vpcServiceControlsUniqueIdentifier: [\w=
 _NOT_CONNECTED = re.compile("failed to connect|errors resolving|resolution failed", re.IGNORECASE)
 
 
-class Cause(Enum):
+class ErrorKind(Enum):
     DENIED = auto()
     """No credentials, or Google refuses them. Retrying will not help until that is fixed."""
     NETWORK = auto()
@@ -79,7 +79,7 @@ class Cause(Enum):
 
 @dataclass(frozen=True)
 class Diagnosis:
-    cause: Cause
+    cause: ErrorKind
     advice: str = ""
     """The fix, for DENIED and NETWORK. For other causes it depends on the caller."""
     message: str = ""
@@ -109,12 +109,12 @@ def diagnose(error: BaseException | None, call: Call) -> Diagnosis:
     if isinstance(error, api.GoogleAPICallError):
         return _from_api(error, call)
     if advice := network_advice(error):
-        return Diagnosis(Cause.NETWORK, advice)
+        return Diagnosis(ErrorKind.NETWORK, advice)
     if isinstance(error, auth.GoogleAuthError):
         return _from_auth(error)
     if isinstance(error, requests.Timeout):
-        return Diagnosis(Cause.TIMEOUT)
-    return Diagnosis(Cause.DOWN if isinstance(error, requests.ConnectionError) else Cause.MALFORMED)
+        return Diagnosis(ErrorKind.TIMEOUT)
+    return Diagnosis(ErrorKind.DOWN if isinstance(error, requests.ConnectionError) else ErrorKind.MALFORMED)
 
 
 @contextmanager
@@ -134,7 +134,7 @@ def translated(call: Call) -> Iterator[None]:
         TypeError,
     ) as error:
         found = diagnose(error, call)
-        raise SourceError(_service_message(found, call), denied=found.cause is Cause.DENIED) from error
+        raise SourceError(_service_message(found, call), denied=found.cause is ErrorKind.DENIED) from error
 
 
 def time_left(deadline: float) -> float:
@@ -171,15 +171,17 @@ def _service_message(found: Diagnosis, call: Call) -> str:
     where = "--project, --zone" if call.api == "tpu" else call.flags
     over_quota = f"Project {call.project} is over its API quota. Raise --refresh, or run fewer replicas."
     advice = found.advice or {
-        Cause.RATE_LIMIT: over_quota,
-        Cause.QUOTA: over_quota,
-        Cause.NOT_FOUND: f"The API has no such resource. Check {where} and the API endpoint.",
-        Cause.BAD_REQUEST: f"The API refuses the request. Check {where} and the API endpoint.",
-        Cause.DOWN: f"The API is down or cannot be reached. {_RETRIED} Check the network and API endpoint.",
-        Cause.TIMEOUT: TIMED_OUT,
-        Cause.MALFORMED: MALFORMED,
+        ErrorKind.RATE_LIMIT: over_quota,
+        ErrorKind.QUOTA: over_quota,
+        ErrorKind.NOT_FOUND: f"The API has no such resource. Check {where} and the API endpoint.",
+        ErrorKind.BAD_REQUEST: f"The API refuses the request. Check {where} and the API endpoint.",
+        ErrorKind.DOWN: (
+            f"The API is down or cannot be reached. {_RETRIED} Check the network and API endpoint."
+        ),
+        ErrorKind.TIMEOUT: TIMED_OUT,
+        ErrorKind.MALFORMED: MALFORMED,
     }.get(found.cause, f"The API fails. {_RETRIED}")
-    if not found.message or found.cause in (Cause.DOWN, Cause.TIMEOUT):
+    if not found.message or found.cause in (ErrorKind.DOWN, ErrorKind.TIMEOUT):
         return advice
     return f"{advice} Google says: {_VARYING.sub('', found.message).rstrip('. ')}."
 
@@ -196,26 +198,26 @@ def _from_api(error: api.GoogleAPICallError, call: Call) -> Diagnosis:
         reason = "USER_PROJECT_DENIED"
     # Compute Engine has an older list of reasons, and answers a rate limit with 403.
     if reason == "RATE_LIMIT_EXCEEDED" or "ateLimitExceeded" in str(error.errors):
-        return Diagnosis(Cause.RATE_LIMIT, message=message)
+        return Diagnosis(ErrorKind.RATE_LIMIT, message=message)
     if reason == "RESOURCE_QUOTA_EXCEEDED":
-        return Diagnosis(Cause.QUOTA, message=message)
+        return Diagnosis(ErrorKind.QUOTA, message=message)
     if advice := _denial(reason, metadata, message, call):
-        return Diagnosis(Cause.DENIED, advice, message)
+        return Diagnosis(ErrorKind.DENIED, advice, message)
     if isinstance(error, api.ServiceUnavailable) and (advice := _grpc_advice(text, call)):
-        return Diagnosis(Cause.NETWORK, advice)
+        return Diagnosis(ErrorKind.NETWORK, advice)
     # These are the REST classes; the gRPC ones are their subclasses.
     causes = {
-        api.Unauthorized: (Cause.DENIED, f"Google rejects the credentials. {_LOG_IN}"),
-        api.Forbidden: (Cause.DENIED, f"Google denies the request in project {call.project}."),
-        api.TooManyRequests: (Cause.QUOTA if "quota" in message.lower() else Cause.OTHER, ""),
-        api.NotFound: (Cause.NOT_FOUND, ""),
-        api.BadRequest: (Cause.BAD_REQUEST, ""),
-        api.GatewayTimeout: (Cause.TIMEOUT, ""),
-        api.ServiceUnavailable: (Cause.DOWN, ""),
-        api.BadGateway: (Cause.DOWN, ""),
+        api.Unauthorized: (ErrorKind.DENIED, f"Google rejects the credentials. {_LOG_IN}"),
+        api.Forbidden: (ErrorKind.DENIED, f"Google denies the request in project {call.project}."),
+        api.TooManyRequests: (ErrorKind.QUOTA if "quota" in message.lower() else ErrorKind.OTHER, ""),
+        api.NotFound: (ErrorKind.NOT_FOUND, ""),
+        api.BadRequest: (ErrorKind.BAD_REQUEST, ""),
+        api.GatewayTimeout: (ErrorKind.TIMEOUT, ""),
+        api.ServiceUnavailable: (ErrorKind.DOWN, ""),
+        api.BadGateway: (ErrorKind.DOWN, ""),
     }
     cause, advice = next(
-        (each for kind, each in causes.items() if isinstance(error, kind)), (Cause.OTHER, "")
+        (each for kind, each in causes.items() if isinstance(error, kind)), (ErrorKind.OTHER, "")
     )
     return Diagnosis(cause, advice, message)
 
@@ -286,12 +288,12 @@ def _from_auth(error: auth.GoogleAuthError) -> Diagnosis:
     # After a 401, the library fails to refresh anonymous credentials. This error is a subclass of the next.
     if isinstance(error, auth.InvalidOperation):
         advice = f"The API wants credentials, which go only to an https:// endpoint. Use one. {_LOG_IN}"
-        return Diagnosis(Cause.DENIED, advice)
+        return Diagnosis(ErrorKind.DENIED, advice)
     if isinstance(error, auth.DefaultCredentialsError):
-        return Diagnosis(Cause.DENIED, f"No usable Google credentials were found. {_LOG_IN}")
+        return Diagnosis(ErrorKind.DENIED, f"No usable Google credentials were found. {_LOG_IN}")
     if error.retryable or any(isinstance(each, auth.TransportError) for each in (error, error.__cause__)):
-        return Diagnosis(Cause.NETWORK, "Google's token service cannot be reached. Check the network.")
-    return Diagnosis(Cause.DENIED, f"The Google credentials have expired or were revoked. {_LOG_IN}")
+        return Diagnosis(ErrorKind.NETWORK, "Google's token service cannot be reached. Check the network.")
+    return Diagnosis(ErrorKind.DENIED, f"The Google credentials have expired or were revoked. {_LOG_IN}")
 
 
 def _grpc_advice(text: str, call: Call) -> str | None:

@@ -17,9 +17,9 @@ from ..._rules import frameworks, terminal
 from ..._watch.loss import LossWatcher
 from ..._worker.placement import WorkerPlacement, find_tpu, identify
 from ..._worker.search import FoundTpu
+from ..._worker.supervisor import Supervisor, exec_command
 from ..._worker.variables import Launch, LaunchSettings, prepare_launch
 from .. import flags, output
-from ..supervisor import Supervisor, exec_command
 
 LOST = 5  # the exit code of Gone
 _GRACE = 30.0

@@ -1,0 +1,209 @@
+"""Tells Google's taking a TPU from a person's deleting it. Only the first may lead to a new one."""
+
+import contextlib
+import math
+import time
+from collections.abc import Collection
+from dataclasses import replace
+from enum import Enum, auto
+
+from tpu_discovery import (
+    Ambiguous,
+    Description,
+    DiscoveryError,
+    Gone,
+    NotFound,
+    NotReady,
+    Resolution,
+    Unavailable,
+)
+from tpu_discovery._cli.commands.addresses import WaitListener
+from tpu_discovery._http.options import Options
+from tpu_discovery._rules import terminal
+from tpu_discovery_service.fleet.queued_resource import DEAD
+from tpu_discovery_service.fleet.tpu import BY_GOOGLE, Ending
+
+from .workers import Finder
+
+_UNEXPLAINED_SECONDS = 900.0  # how long listings may show a loss and not its cause
+_POLL_SECONDS = 2.0  # a new listing with the same answer does not end a long poll
+
+
+class LossCause(Enum):
+    GOOGLE = auto()
+    PERSON = auto()
+    ABSENT = auto()
+    """Nothing has the name, except perhaps a request that was dead already."""
+    REPLACED = auto()
+    """The name has another TPU."""
+    REQUESTED = auto()
+    """The name has another TPU or request, which is not ready."""
+    UNKNOWN = auto()
+
+
+def classify(outcome: Resolution | DiscoveryError, lost: Collection[str | None]) -> LossCause:
+    if isinstance(outcome, Resolution):
+        return LossCause.UNKNOWN if outcome.generation in lost else LossCause.REPLACED
+    if isinstance(outcome, Ambiguous):  # several are alive
+        listed = outcome.problem.get("candidates")
+        ready = not isinstance(listed, list) or any(each["status"] == "ready" for each in listed)
+        return LossCause.REPLACED if ready else LossCause.REQUESTED
+    if isinstance(outcome, NotFound):
+        return LossCause.ABSENT
+    if ending := outcome.problem.get("ending"):
+        return LossCause.GOOGLE if ending in BY_GOOGLE else LossCause.PERSON
+    if outcome.problem.get("state") in DEAD:  # with no ending, it ended before the last TPU had the name
+        return LossCause.ABSENT
+    # An ACTIVE request that is not ready has lost its node, and has yet to say who is the cause.
+    pending = isinstance(outcome, NotReady) and outcome.problem.get("state") != "ACTIVE"
+    other = outcome.problem.get("generation") not in lost
+    return LossCause.REQUESTED if pending and other else LossCause.UNKNOWN
+
+
+class LossCheck:
+    """Create it while the job's TPU is listed. Each method asks for a listing made after its call."""
+
+    def __init__(
+        self, finder: Finder, lost: Collection[str | None], wait: float | None, *, place: Options | None
+    ) -> None:
+        """`place` is where the job's TPU is, and is needed only for `--on-loss`."""
+        self._service, self._ref = finder.service, finder.ref
+        self._anywhere = replace(finder.options, generation=None, allow=None).preferring_fresh()
+        self._lost = lost
+        self._wait = math.inf if wait is None else wait
+        self._tpu = place and self._describe(place)
+        self._removed_by_command = self._passed_over = False
+        self._older = {(self._tpu["created"] or "", self._tpu["zone"])} if self._tpu else set()
+        self.new_zone: str | None = None
+        """Where `--on-loss` has put the replacement, if that is known."""
+        self.listed: tuple[str, ...] = ()
+        """The project, zone and name of what Google has ended, if that was just seen."""
+
+    def find_stop(self) -> DiscoveryError | None:
+        """After a failure with no loss, return the service's refusal if a person has stopped the TPU."""
+        try:
+            self._service.resolve(self._ref, replace(self._anywhere, fresh=None))
+        except DiscoveryError as error:
+            return error if error.problem.get("ending") == Ending.STOPPED else None
+        return None
+
+    def unless_deleted(self, news: str) -> LossCause:
+        """Return GOOGLE, REPLACED, or ABSENT if `--on-loss` itself removed it. Otherwise raise Gone."""
+        tpu, options = self._tpu, self._anywhere
+        cause = anywhere = self._observe(options)
+        # A request of the same name, dead or waiting, says nothing of the job's TPU.
+        if (
+            tpu
+            and not tpu["namespace"]
+            and cause in (LossCause.GOOGLE, LossCause.PERSON, LossCause.REQUESTED)
+        ):
+            options = replace(options, project=tpu["project"], zone=tpu["zone"])
+            cause = self._observe(options)
+        now = self._describe(options) if cause is LossCause.GOOGLE else None
+        if tpu and now and now["group"] != tpu["group"]:
+            cause = LossCause.ABSENT
+        if anywhere is LossCause.REQUESTED:
+            # `create --replace` deletes the lost TPU first, so a request beside that may be anyone's.
+            self._passed_over |= cause is LossCause.GOOGLE
+            if self._passed_over and self._removed_by_command:
+                cause = LossCause.ABSENT
+            elif cause is LossCause.ABSENT:
+                cause = LossCause.REQUESTED
+        if cause is LossCause.UNKNOWN:
+            raise Gone(f"{news} It is not known whether a person deleted it, so --on-loss is not run.")
+        if cause is LossCause.PERSON or (cause is LossCause.ABSENT and not self._removed_by_command):
+            raise Gone(f"{news} It was deleted or stopped, so --on-loss is not run.")
+        self.listed = (str(now["project"]), str(now["zone"]), self._ref.name) if now else ()
+        self._older |= self._list_namesakes().keys()
+        self.new_zone = None
+        return LossCause.REPLACED if cause is LossCause.REQUESTED else cause
+
+    def after_success(self) -> None:
+        """If the command has made something in one zone, take that for the job's TPU from now on."""
+        self._observe(self._anywhere)
+        since = max((created for created, _ in self._older), default="")
+        listed = self._list_namesakes()
+        new = sorted((key for key in listed.keys() - self._older if key[0] >= since), key=lambda key: key[0])
+        zones = {zone for _, zone in [key for key in new if listed[key] != "gone"] or new[-1:]}
+        if len(zones) == 1:
+            self.new_zone, self._removed_by_command = zones.pop(), False
+            self._tpu = self._describe(replace(self._anywhere, zone=self.new_zone))
+
+    def after_failure(self, *, removed: bool, refused: bool) -> LossCause:
+        """The command is known to have `removed` what was listed, or has `refused` to take the name."""
+        cause = self._observe(self._anywhere)
+        if cause is LossCause.REQUESTED:
+            cause = LossCause.ABSENT if self._passed_over and not refused else LossCause.REPLACED
+        if removed:
+            self._tpu = None
+        self._removed_by_command = cause is LossCause.ABSENT and (removed or self._removed_by_command)
+        return cause
+
+    def _observe(self, options: Options) -> LossCause:
+        began = time.monotonic()
+        unexplained_since = math.inf
+        poll = self._service.poll(self._ref, options)
+        with terminal.Progress("waiting") as progress:
+            while True:
+                try:
+                    result = poll.next_fresh(time.monotonic() + _POLL_SECONDS)
+                except Ambiguous as error:
+                    return classify(error, self._lost)
+                now = time.monotonic()
+                usable = not (result.stale or isinstance(result.outcome, Unavailable))
+                if not usable:
+                    unexplained_since = math.inf
+                    progress.step("for a new listing, to tell who ended the TPU")
+                elif result.fresh or result.earliest >= began:
+                    if (cause := classify(result.outcome, self._lost)) is not LossCause.UNKNOWN:
+                        return cause
+                    unexplained_since = min(unexplained_since, now)
+                    progress.step("for Google to say who ended the TPU")
+                if now >= min(began + self._wait, unexplained_since + _UNEXPLAINED_SECONDS):
+                    return LossCause.UNKNOWN
+
+    def _describe(self, options: Options) -> Description | None:
+        with contextlib.suppress(DiscoveryError):
+            return self._service.summary(self._ref, options)
+        return None
+
+    def _list_namesakes(self) -> dict[tuple[str, str | None], str]:
+        """Return the status of each, by its creation time and zone."""
+        with contextlib.suppress(DiscoveryError):
+            return {
+                (tpu["created"] or "", tpu["zone"]): tpu["status"]
+                for tpu in self._service.tpus(self._anywhere.place.query())
+                if self._ref.name in (tpu["name"], tpu.get("group"))
+            }
+        return {}
+
+
+class ReplacementLost(Exception):
+    pass
+
+
+class SuccessorListener(WaitListener):
+    """Ends the wait for a new TPU if a person deletes the one that was on its way, or Google takes it."""
+
+    def __init__(self, progress: terminal.Progress, lost: Collection[str | None], *, made: bool) -> None:
+        """`made` says that the wait is for one that `--on-loss` was seen to make."""
+        super().__init__(progress)
+        self._lost = lost
+        self._made = made
+        self._on_its_way = self._has_heard = False
+
+    def waiting(self, error: DiscoveryError) -> None:
+        cause = classify(error, ())
+        if self._made and cause is LossCause.GOOGLE:
+            raise ReplacementLost
+        just_made = not self._has_heard and cause is LossCause.PERSON
+        if just_made or (self._on_its_way and cause in (LossCause.PERSON, LossCause.ABSENT)):
+            raise Gone("The new TPU was deleted or stopped before the job could start on it.")
+        self._has_heard = True
+        if (
+            cause is not LossCause.UNKNOWN
+            and error.problem
+            and error.problem.get("generation") not in self._lost
+        ):
+            self._on_its_way = cause in (LossCause.REPLACED, LossCause.REQUESTED)
+        super().waiting(error)

@@ -1,0 +1,278 @@
+"""Turns the flags of `create` and `delete` into values, and refuses bad ones before anything is called."""
+
+import argparse
+import getpass
+import ipaddress
+import math
+import os
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from datetime import UTC, datetime, timedelta
+
+from google.cloud import tpu_v2
+
+from tpu_discovery import InvalidRequest
+from tpu_discovery._rules.names import check_names
+from tpu_discovery._rules.times import duration_seconds
+from tpu_discovery_service.files import to_text
+from tpu_discovery_service.flags import Flag, matching
+from tpu_discovery_service.fleet.notices import to_utc
+from tpu_discovery_service.sources.google.endpoint import TPU_API, Endpoint
+from tpu_discovery_service.sources.google.project import default_project
+
+from .resources import ALL_ZONES, MAKER_LABEL, Ref
+from .tpu_api import COMMAND_KEY, REPLACES_KEY, Spec
+
+_ENDPOINT_VARIABLE = "TPU_DISCOVERY_API_ENDPOINT"
+# An id, which may start with a domain, or a number.
+_project = matching(r"[a-z0-9][a-z0-9.:-]*", "one project's id, such as my-project")
+_zone = matching(r"-|[a-z][a-z0-9]*(-[a-z0-9]+)+", "one zone, such as us-central2-b")
+_PROJECT, _ZONES = Flag("project", "", "PROJECT", _project), Flag("zone", "", "ZONE", _zone, repeats=True)
+_LOGIN_SECONDS = 20.0
+_MAX_DESCRIPTION = 512
+_MAX_SLICES = 1024  # only to catch a slip; Google has its own limits
+_MAX_VALUE_BYTES, _MAX_METADATA_BYTES = 256 * 1024, 510 * 1024  # Compute Engine's, less our own keys
+_DURATION_PART = r"[0-9]{1,5}(?:\.[0-9]{1,9})?[smhdw]"
+_RFC_1035 = r"[a-z](?:[-a-z0-9]{0,61}[a-z0-9])?"
+_DISK_MODES = {"read-write": "READ_WRITE", "read-only": "READ_ONLY"}
+
+
+def read_zones(args: argparse.Namespace) -> list[str]:
+    """Return the zones in the order given, or none if every zone is meant."""
+    for zone in args.zone or ():
+        if args.zone.count(zone) > 1:
+            raise InvalidRequest(f"--zone {zone} is given twice. Name each zone once.")
+    zones = _ZONES.read(args, os.environ)
+    assert isinstance(zones, tuple)
+    return [] if ALL_ZONES in zones else list(zones)
+
+
+def read_places(args: argparse.Namespace, zones: Sequence[str], name: str) -> list[Ref]:
+    """Call this last, since it may log in to learn the project."""
+    endpoint = _endpoint(args.api_endpoint)
+    project = _PROJECT.read(args, os.environ) or default_project(
+        endpoint, _LOGIN_SECONDS, _project, "This command"
+    )
+    return [Ref(endpoint, str(project), zone, name, args.queued) for zone in zones]
+
+
+def read_seconds(flag: str, seconds: float | None, default: float) -> float:
+    if seconds is not None and not 0 < seconds < math.inf:
+        raise InvalidRequest(f"{flag} {seconds:g} is unusable. Give a number of seconds above 0.")
+    return default if seconds is None else seconds
+
+
+def read_spec(args: argparse.Namespace, zones: Sequence[str]) -> Spec:
+    for flag in ("slices", "valid_until", "reservation"):
+        if vars(args)[flag] is not None and not args.queued:
+            raise InvalidRequest(
+                f"--{flag.replace('_', '-')} applies only to a queued resource. Add --queued."
+            )
+    if args.preemptible and args.queued:
+        raise InvalidRequest("--preemptible does not apply to a queued resource. Use --spot with --queued.")
+    if (reservation := args.reservation) is not None:
+        path = r"(projects/[\w.:-]+/locations/[\w-]+/reservations/)?[\w-]+"
+        _match("--reservation", reservation, path, "its name, or projects/P/locations/ZONE/reservations/NAME")
+        _check_zone("--reservation", reservation, zones)
+    return Spec(
+        node=_node(args, zones),
+        slices=len(read_tpu_names(args)),
+        reservation=reservation,
+        valid_until=None if args.valid_until is None else _valid_until(args.valid_until),
+    )
+
+
+def read_tpu_names(args: argparse.Namespace) -> list[str]:
+    """Return the names that Google gives to the nodes."""
+    check_names([args.name])
+    if args.slices in (None, 1):
+        return [args.name]
+    if not 1 < args.slices <= _MAX_SLICES:
+        raise InvalidRequest(f"--slices {args.slices} is unusable. Give a number from 1 to {_MAX_SLICES}.")
+    if args.range is not None:
+        raise InvalidRequest("--range is one TPU's block, which --slices cannot share. Leave out --range.")
+    names = [f"{args.name}-{index}" for index in range(args.slices)]
+    check_names(names[-1:])
+    return names
+
+
+def _node(args: argparse.Namespace, zones: Sequence[str]) -> tpu_v2.Node:
+    _match("--accelerator-type", args.accelerator_type, r"[\w.-]+", "a type, such as v5litepod-8")
+    _match("--version", args.version, r"[\w.-]+", "a runtime version, such as tpu-ubuntu2204-base")
+    for flag, value in (("--network", args.network), ("--subnetwork", args.subnetwork)):
+        if value is not None:
+            _match(flag, value, r"[\w.:/-]+", "its name or its path")
+    if (email := args.service_account) is not None:
+        _match("--service-account", email, r"[\w.+-]+@[\w.:-]+", "the account's email address")
+    tags = [tag for each in args.tags for tag in each.split(",")]
+    for tag in tags:
+        _match("--tags", tag, _RFC_1035, "up to 63 lower-case letters, digits and -, with a letter first")
+    return tpu_v2.Node(
+        accelerator_type=args.accelerator_type,
+        runtime_version=args.version,
+        description=_description(args.description or ""),
+        cidr_block=None if args.range is None else _cidr_block(args.range),
+        labels=_maker() | _labels(args.label),
+        metadata=_metadata(args),
+        tags=list(dict.fromkeys(tags)),
+        data_disks=[_data_disk(each, zones) for each in args.data_disk],
+        network_config=tpu_v2.NetworkConfig(
+            network=args.network,
+            subnetwork=args.subnetwork,
+            # As gcloud does. The API's own default leaves the workers with no way to the internet.
+            enable_external_ips=not args.internal_ips,
+        ),
+        scheduling_config=tpu_v2.SchedulingConfig(
+            preemptible=args.preemptible, spot=args.spot, reserved=args.reserved
+        ),
+        service_account=tpu_v2.ServiceAccount(email=email) if email else None,
+    )
+
+
+def _valid_until(text: str) -> timedelta | datetime:
+    if re.fullmatch(f"({_DURATION_PART}){{1,5}}", text):
+        parts = (timedelta(seconds=duration_seconds(each) or 0) for each in re.findall(_DURATION_PART, text))
+        if duration := sum(parts, timedelta()):
+            return duration
+    elif utc := to_utc(text):
+        if (time := datetime.fromisoformat(utc)) <= datetime.now(UTC):
+            raise InvalidRequest(f"--valid-until {utc} has passed. Give a later time, or one such as 6h.")
+        return time
+    raise InvalidRequest(
+        f"--valid-until {text!r:.80} is unusable. "
+        "Give 90m, 6h or 2d for so long from now, or a time such as 2030-01-02T03:04:05Z."
+    )
+
+
+def _match(flag: str, text: str, pattern: str, wanted: str) -> None:
+    if not re.fullmatch(pattern, text, re.ASCII):
+        raise InvalidRequest(f"{flag} {text!r:.80} is unusable. Give {wanted}.")
+
+
+def _endpoint(flag: str | None) -> Endpoint:
+    """An empty flag is an error: a script whose variable is unset must not reach Google by accident."""
+    url = flag if flag is not None else os.environ.get(_ENDPOINT_VARIABLE) or None
+    try:
+        return TPU_API if url is None else Endpoint.parse(url)
+    except ValueError as error:
+        origin = _ENDPOINT_VARIABLE if flag is None else "--api-endpoint"
+        raise InvalidRequest(f"{origin} is unusable: {error}.") from error
+
+
+def _description(text: str) -> str:
+    if len(text) > _MAX_DESCRIPTION or re.search("[\ud800-\udfff]", text):
+        raise InvalidRequest(f"--description is unusable. Give UTF-8, up to {_MAX_DESCRIPTION} characters.")
+    return text
+
+
+def _cidr_block(text: str) -> str:
+    """Check that --range is a CIDR block. Google checks its size."""
+    try:
+        if "/" not in text:
+            raise ValueError("it has no prefix length")
+        return str(ipaddress.IPv4Network(text))
+    except ValueError as error:
+        raise InvalidRequest(
+            f"--range {text!r:.80} is unusable. Give a block, such as 10.240.0.0/29."
+        ) from error
+
+
+def _labels(entries: list[str]) -> dict[str, str]:
+    labels: dict[str, str] = {}
+    for entry in entries:
+        match = re.fullmatch(r"([^\W\d_][\w-]{0,62})=([\w-]{0,63})", entry)
+        if not match or entry != entry.lower():
+            raise InvalidRequest(
+                f"--label {entry!r:.80} is unusable. Give KEY=VALUE, each of up to 63 lower-case letters, "
+                "digits, - and _, with a letter first in the key."
+            )
+        if match[1] in labels:
+            raise InvalidRequest(f"--label {match[1]} is given twice. Give each key once.")
+        labels[match[1]] = match[2]
+    return labels
+
+
+def _maker() -> dict[str, str]:
+    """The login name, as a label can hold it. Users of one VM share its Google account, but not this."""
+    with suppress(KeyError, OSError):  # a container's user may have no name
+        return {MAKER_LABEL: re.sub(r"[^a-z0-9_-]", "_", getpass.getuser().lower())[:63]}
+    return {MAKER_LABEL: f"uid-{os.getuid()}"}
+
+
+def _metadata(args: argparse.Namespace) -> dict[str, str]:
+    given = [("--metadata", *pair) for pair in _pairs("--metadata", args.metadata)]
+    files = [
+        ("--metadata-from-file", *pair) for pair in _pairs("--metadata-from-file", args.metadata_from_file)
+    ]
+    files += [("--startup-script", "startup-script", path) for path in args.startup_script]
+    given += [(flag, key, _read_text(flag, path)) for flag, key, path in files]
+    metadata: dict[str, str] = {}
+    size = 0
+    for flag, key, value in given:
+        if key in (*metadata, COMMAND_KEY, REPLACES_KEY):
+            raise InvalidRequest(f"{flag} sets the key {key}, which is already set. Give each key once.")
+        if re.search("[\ud800-\udfff\ufffd\0]", value):
+            raise InvalidRequest(f"{flag} has a value for {key} that is not text. Give UTF-8.")
+        size += len(key) + len(value.encode())
+        if len(value.encode()) > _MAX_VALUE_BYTES or size > _MAX_METADATA_BYTES:
+            raise _too_large(flag)
+        metadata[key] = value
+    return metadata
+
+
+def _pairs(flag: str, entries: Sequence[str]) -> Iterator[tuple[str, str]]:
+    """Split KEY=VALUE,KEY=VALUE as gcloud does. A comma that no KEY= follows is part of its value."""
+    for entry in entries:
+        for pair in re.split(r",(?=[\w-]+=)", entry):
+            key, equals, value = pair.partition("=")
+            if not (equals and re.fullmatch(r"[\w-]{1,127}", key, re.ASCII)):  # a value may be a secret
+                raise InvalidRequest(
+                    f"{flag} is unusable. Give KEY=VALUE, with letters, digits, - and _ in KEY."
+                )
+            yield key, value
+
+
+def _read_text(flag: str, path: str) -> str:
+    """Return the text with Linux's line ends and no byte order mark, either of which would break a script."""
+    try:
+        with open(os.path.expanduser(path), "rb") as file:
+            data = file.read(4 * _MAX_VALUE_BYTES + 1)
+    except OSError as error:
+        raise InvalidRequest(
+            f"{flag} cannot read {path!r:.200}: {error.strerror}. Check the path."
+        ) from error
+    if len(data) > 4 * _MAX_VALUE_BYTES:
+        raise _too_large(flag)
+    return to_text(data).replace("\r\n", "\n")
+
+
+def _too_large(flag: str) -> InvalidRequest:
+    return InvalidRequest(
+        f"{flag} is too large: metadata holds 256 KiB in a value, and 510 KiB in all. "
+        "Put the rest in Cloud Storage."
+    )
+
+
+def _data_disk(text: str, zones: Sequence[str]) -> tpu_v2.AttachedDisk:
+    pairs = list(_pairs("--data-disk", [text]))
+    fields = dict(pairs)
+    source, mode = fields.get("source", ""), fields.get("mode", "read-write")
+    path = rf"(projects/[\w.:-]+/(zones|regions)/[\w-]+/disks/)?{_RFC_1035}"
+    known = len(fields) == len(pairs) and fields.keys() <= {"source", "mode"}
+    if not (known and mode in _DISK_MODES and re.fullmatch(path, source, re.ASCII)):
+        raise InvalidRequest(
+            f"--data-disk {text!r:.80} is unusable. Give source=DISK, or source=DISK,mode=read-only. "
+            "DISK is a name, or projects/P/zones/ZONE/disks/NAME."
+        )
+    _check_zone("--data-disk", source, zones)
+    return tpu_v2.AttachedDisk(source_disk=source, mode=_DISK_MODES[mode] if "mode" in fields else None)
+
+
+def _check_zone(flag: str, path: str, zones: Sequence[str]) -> None:
+    named = re.search("/(?:zones|locations)/([^/]+)/", path)
+    if named and (other := next((zone for zone in zones if zone != named[1]), None)):
+        raise InvalidRequest(
+            f"{flag} is in {named[1]}, and cannot serve a TPU in {other}. "
+            "Leave out that --zone, or give a short name that each zone has."
+        )

@@ -1,0 +1,158 @@
+"""What `create` and `delete` know of a cloud API: names, what holds them, and the calls that change that."""
+
+import shlex
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Protocol
+
+from tpu_discovery import DiscoveryError
+from tpu_discovery_service.fleet.tpu import Status, Tpu
+from tpu_discovery_service.sources.google.endpoint import TPU_API, Endpoint
+
+ALL_ZONES = "-"
+MAKER_LABEL = "created-by"
+
+
+@dataclass(frozen=True)
+class Ref:
+    """A TPU's or a queued resource's name in one zone, whether or not anything has it."""
+
+    endpoint: Endpoint
+    project: str
+    zone: str
+    name: str
+    queued: bool = False
+
+    @property
+    def delete_command(self) -> str:
+        words = ["tpu-discovery", "delete", self.name, *["--queued"] * self.queued]
+        words += ["--project", self.project, "--zone", self.zone]
+        if self.endpoint != TPU_API:
+            words += ["--api-endpoint", str(self.endpoint)]
+        return shlex.join(words)
+
+    def __str__(self) -> str:
+        where = "any zone" if self.zone == ALL_ZONES else self.zone
+        return f"{'queued resource ' * self.queued}{self.name} in {where}"
+
+
+class Phase(Enum):
+    PENDING = auto()
+    READY = auto()
+    UNHEALTHY = auto()
+    """Delivered and billed, but not usable."""
+    STOPPED = auto()
+    """A person stopped it, and may want its disks."""
+    FAILED = auto()
+    """Google ended it."""
+    CANCELLED = auto()
+    """A caller of the API ended it."""
+    VANISHING = auto()
+    """It is losing a TPU, and Google has not said who is the cause."""
+    MISSING = auto()
+    """It was not found, which may be a passing fault of the API."""
+
+
+class FailureKind(Enum):
+    STOCKOUT = auto()
+    TRANSIENT = auto()
+    QUOTA = auto()
+    REFUSED = auto()
+
+
+@dataclass(frozen=True)
+class CreateFailure:
+    """Why a zone did not deliver."""
+
+    kind: FailureKind
+    error: DiscoveryError
+
+    @property
+    def may_pass(self) -> bool:
+        return self.kind in (FailureKind.STOCKOUT, FailureKind.TRANSIENT)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Resource:
+    """What is created and deleted as one: a queued resource with its TPUs, or a TPU that has none."""
+
+    ref: Ref
+    uid: str
+    """Tells it from an earlier or a later one of the same name. It is made of fields that never change."""
+    phase: Phase
+    state: str
+    """Google's word for the resource itself."""
+    created_ns: int = 0
+    names: tuple[str, ...] = ()
+    """Of the TPUs that it asks for, in slice order."""
+    tpus: tuple[Tpu, ...] = ()
+    """Those that exist."""
+    failure: CreateFailure | None = None
+    busy: bool = False
+    """Google may refuse to delete it in this state, which it leaves by itself."""
+    command_id: str = ""
+    """Of the `create` that made it. Empty if none did, or if Google no longer shows it."""
+    replaces: frozenset[str] = frozenset()
+    """The uids of what that `create` deleted to make way for it."""
+    lost: Tpu | None = None
+    """If Google ended it: how the service lists it, with that ending."""
+    maker: str = ""
+    summary: str = ""
+
+    @property
+    def ended(self) -> bool:
+        return self.phase in (Phase.FAILED, Phase.CANCELLED)
+
+    @property
+    def has_living_tpu(self) -> bool:
+        return any(tpu.status is not Status.GONE for tpu in self.tpus)
+
+    @property
+    def living(self) -> bool:
+        return self.has_living_tpu or not self.ended
+
+    @property
+    def condition(self) -> str:
+        """Its state, and that of a TPU that is not ready."""
+        unready = (tpu for tpu in self.tpus if tpu.status is not Status.READY)
+        words = next(((tpu.state, tpu.health, tpu.reason) for tpu in unready), ())
+        return ", ".join(dict.fromkeys(filter(None, (self.state, *words))))
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """One request for a TPU. It stays the same while it is sent again after a lost reply."""
+
+    id: str
+    command_id: str
+    replaces: tuple[str, ...] = ()
+    lost: tuple[Tpu, ...] = ()
+    """Those of them that Google had ended. A label tells the history, which may have missed that."""
+    delay: int = 0
+    """The seconds since the command first asked, which count against `--valid-until`."""
+
+
+Operation = Callable[[], bool]
+"""Returns whether a change has finished. Raises ApiError if it failed, or cannot be read.
+
+A create whose node a caller has deleted counts as finished, however it ended.
+"""
+
+
+class Api(Protocol):
+    """No method waits or pauses. Each raises ApiError."""
+
+    def find(self, place: Ref, names: Collection[str]) -> Iterator[Resource]:
+        """Yield all in the place's zone that has one of these names, or has a TPU that does.
+
+        Then raise Unavailable if the place is every zone, and some could not be listed.
+        """
+
+    def get(self, ref: Ref, last: Resource | None) -> Resource | None:
+        """Return what has the name. If `last` was there, return None only when no part of it is left."""
+
+    def create(self, ref: Ref, attempt: Attempt) -> Operation: ...
+
+    def delete(self, resource: Resource, request_id: str) -> Operation:
+        """Delete it with the least force that its state needs, since a namesake may have its name by now."""

@@ -1,0 +1,377 @@
+"""The Cloud TPU API, v2, as `create` and `delete` use it: nodes and queued resources."""
+
+import time
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from datetime import datetime, timedelta
+from functools import partial
+from typing import Any
+
+from google.api_core import exceptions as api
+from google.cloud import tpu_v2
+from google.rpc.error_details_pb2 import ErrorInfo  # type: ignore[import-untyped]
+
+from tpu_discovery import Gone, Unavailable
+from tpu_discovery_service.fleet.queued_resource import QueuedResource
+from tpu_discovery_service.fleet.replacement import replacement_labels
+from tpu_discovery_service.fleet.tpu import Status, Tpu, digest
+from tpu_discovery_service.sources import SourceError
+from tpu_discovery_service.sources.google.cloud_tpu import SOURCE, Lister
+from tpu_discovery_service.sources.google.connection import TpuApi
+from tpu_discovery_service.sources.google.errors import time_left
+from tpu_discovery_service.sources.google.messages import to_node, to_queued_resource, zone_and_id
+from tpu_discovery_service.sources.google.paging import pages
+
+from .errors import ApiError
+from .resources import (
+    ALL_ZONES,
+    MAKER_LABEL,
+    Attempt,
+    CreateFailure,
+    FailureKind,
+    Operation,
+    Phase,
+    Ref,
+    Resource,
+)
+
+COMMAND_KEY = "tpu-discovery-request-id"
+REPLACES_KEY = "tpu-discovery-replaces"
+
+_NODE_PHASES = {
+    "CREATING": Phase.PENDING,
+    "PREEMPTED": Phase.FAILED,
+    "TERMINATED": Phase.FAILED,
+    "DELETING": Phase.CANCELLED,
+    **dict.fromkeys(("STOPPING", "STOPPED", "STARTING", "HIDING", "HIDDEN", "UNHIDING"), Phase.STOPPED),
+}
+_BEFORE_NODES = ("CREATING", "ACCEPTED", "WAITING_FOR_RESOURCES")
+_BUSY = ("CREATING", "PROVISIONING", "SUSPENDING")
+_LISTING_TRIES = 3
+
+
+@dataclass(frozen=True, kw_only=True)
+class Spec:
+    """What to create. A disk or a reservation with a short name is the one in the zone that is asked."""
+
+    node: tpu_v2.Node
+    slices: int = 1
+    reservation: str | None = None
+    valid_until: timedelta | datetime | None = None
+
+    @property
+    def reserved(self) -> bool:
+        return bool(self.reservation or self.node.scheduling_config.reserved)
+
+    def request(self, ref: Ref, attempt: Attempt) -> Any:
+        node = tpu_v2.Node(self.node)
+        node.metadata[COMMAND_KEY] = attempt.command_id
+        if attempt.replaces:
+            node.metadata[REPLACES_KEY] = ",".join(attempt.replaces)
+        node.labels.update(replacement_labels(attempt.lost))
+        for disk in node.data_disks:
+            if "/" not in disk.source_disk:
+                disk.source_disk = f"projects/{ref.project}/zones/{ref.zone}/disks/{disk.source_disk}"
+        if not ref.queued:
+            return tpu_v2.CreateNodeRequest(parent=_parent(ref), node_id=ref.name, node=node)
+        return tpu_v2.CreateQueuedResourceRequest(
+            parent=_parent(ref),
+            queued_resource_id=ref.name,
+            queued_resource=self._queued_resource(ref, node, attempt.delay),
+            request_id=attempt.id,
+        )
+
+    def _queued_resource(self, ref: Ref, node: tpu_v2.Node, delay: int) -> tpu_v2.QueuedResource:
+        """As gcloud does, give the tier to the queued resource and not to its nodes."""
+        spec = tpu_v2.QueuedResource.Tpu.NodeSpec(parent=_parent(ref), node=node)
+        del spec.node.scheduling_config
+        if self.slices == 1:
+            spec.node_id = ref.name
+        else:
+            spec.multislice_params = spec.MultisliceParams(node_count=self.slices, node_id_prefix=ref.name)
+        resource = tpu_v2.QueuedResource(tpu=tpu_v2.QueuedResource.Tpu(node_spec=[spec]))
+        if node.scheduling_config.spot:
+            resource.spot = tpu_v2.QueuedResource.Spot()
+        if self.reserved:
+            name = self.reservation or "-"
+            resource.reservation_name = name if "/" in name else f"{_parent(ref)}/reservations/{name}"
+        if isinstance(until := self.valid_until, timedelta):
+            left = max(until - timedelta(seconds=delay), min(until, timedelta(seconds=1)))
+            resource.queueing_policy = resource.QueueingPolicy(valid_until_duration=left)
+        elif until:
+            resource.queueing_policy = resource.QueueingPolicy(valid_until_time=until)
+        return resource
+
+
+def delete_request(ref: Ref, *, force: bool, request_id: str = "") -> Any:
+    if ref.queued:
+        return tpu_v2.DeleteQueuedResourceRequest(name=_path(ref), force=force, request_id=request_id)
+    return tpu_v2.DeleteNodeRequest(name=_path(ref))
+
+
+class CloudTpuApi:
+    """Implements `resources.Api`. Only `create` needs a spec."""
+
+    def __init__(self, connection: TpuApi, timeout: Callable[[], float], spec: Spec | None = None) -> None:
+        self._connection = connection
+        self._timeout = timeout
+        self._spec = spec
+
+    def find(self, place: Ref, names: Collection[str]) -> Iterator[Resource]:
+        # Nodes come first. If they came last, a new request's node would seem to have no request.
+        raw_nodes, without_nodes = self._list(replace(place, queued=False))
+        raw_requests, without_requests = self._list(replace(place, queued=True))
+        nodes = {ref: _node(ref, raw) for ref, raw in raw_nodes.items()}
+        requests = [_request(ref, raw, nodes.get) for ref, raw in raw_requests.items()]
+        owned = {tpu.uid for each in requests for tpu in each.tpus}
+        for each in requests + [each for each in nodes.values() if each.tpus[0].uid not in owned]:
+            if not {each.ref.name, *each.names, *(tpu.group for tpu in each.tpus)}.isdisjoint(names):
+                yield each
+        if unreachable := without_nodes | without_requests:
+            raise Unavailable(
+                f"Google cannot list {', '.join(sorted(unreachable))} just now, where the name may be "
+                "in use too. Try again, or give --zone."
+            )
+
+    def get(self, ref: Ref, last: Resource | None) -> Resource | None:
+        raw = self._get(ref, expected=last is not None)
+        if not ref.queued:
+            return raw and _node(ref, raw)
+        seen = {tpu.name: tpu.uid for tpu in last.tpus} if last else {}
+
+        def get_node(each: Ref) -> Resource | None:
+            node = self._get(each, expected=each.name in seen)
+            return node and _node(each, node)
+
+        if raw:
+            return _request(ref, raw, get_node)
+        nodes = (get_node(replace(ref, name=name, queued=False)) for name in seen)
+        if not (last and (left := [each for each in nodes if each and each.tpus[0].uid in seen.values()])):
+            return None
+        # Its nodes have outlived it. They stand in for it, one at a time.
+        first = next((each for each in left if each.state != "DELETING"), left[0])
+        tpus = tuple(each.tpus[0] for each in left)
+        return replace(last, ref=first.ref, phase=Phase.CANCELLED, state=first.state, tpus=tpus, failure=None)
+
+    def create(self, ref: Ref, attempt: Attempt) -> Operation:
+        assert self._spec
+        method = "create_queued_resource" if ref.queued else "create_node"
+        return self._change(ref, "tpu.nodes.create", method, self._spec.request(ref, attempt))
+
+    def delete(self, resource: Resource, request_id: str) -> Operation:
+        ref = resource.ref
+        force = bool(resource.tpus) and resource.state == "ACTIVE"  # no other state needs it
+        request = delete_request(ref, force=force, request_id=request_id)
+        method = "delete_queued_resource" if ref.queued else "delete_node"
+        return self._change(ref, "tpu.nodes.delete", method, request)
+
+    def _get(self, ref: Ref, *, expected: bool) -> Any:
+        """Return raw protobuf, or None. If it is expected, a listing must confirm that it is not found."""
+        try:
+            with self._calling(ref, "tpu.nodes.get") as (client, options):
+                found = (client.get_queued_resource if ref.queued else client.get_node)(
+                    name=_path(ref), **options
+                )
+                if zone_and_id(found.name, _collection(ref), ref.zone) != (ref.zone, ref.name):
+                    raise SourceError("The answer is about something else.")
+                return type(found).pb(found)
+        except ApiError as error:
+            if not error.missing:
+                raise
+        return self._list(ref)[0].get(ref) if expected else None
+
+    def _list(self, place: Ref) -> tuple[dict[Ref, Any], frozenset[str]]:
+        """Return raw protobuf by name, and the zones that Google left out."""
+        zone, collection = None if place.zone == ALL_ZONES else place.zone, _collection(place)
+        with self._calling(place, "tpu.nodes.list") as (client, options):
+            method = client.list_queued_resources if place.queued else client.list_nodes
+            listed = Lister(place.project, zone, collection).read(
+                method, time.monotonic() + options["timeout"]
+            )
+        placed = ((zone_and_id(name, collection, zone), raw) for name, raw in listed.by_name.items())
+        return {replace(place, zone=at[0], name=at[1]): raw for at, raw in placed if at}, listed.unreachable
+
+    def _change(self, ref: Ref, permission: str, method: str, request: Any) -> Operation:
+        def send() -> Any:
+            with self._calling(ref, permission) as (client, options):
+                return _checked(getattr(client, method)(request, **options).operation)
+
+        try:
+            operation = send()
+        except ApiError as error:
+            if error.definite or not ref.queued:
+                raise
+            try:  # with its request id, Google repeats the reply that was lost
+                operation = send()
+            except ApiError:
+                raise error from None
+        return partial(self._has_finished, ref, permission, operation)
+
+    def _has_finished(self, ref: Ref, permission: str, operation: Any) -> bool:
+        if not operation.done:
+            with self._calling(ref, "tpu.operations.get") as (client, options):
+                operation = _checked(client.get_operation({"name": operation.name}, **options))
+        if operation.HasField("error") and not self._was_cancelled(ref, _details(operation)):
+            raise _status_error(ref, permission, operation.error, reserved=self._reserved)
+        return bool(operation.done)
+
+    def _was_cancelled(self, ref: Ref, failed: Any) -> bool:
+        """Whether a caller deleted the node that this operation was creating, as far as Google says.
+
+        DELETING does not tell, since Google also removes a node whose create fails. But a caller's delete is
+        an operation of its own.
+        """
+        if ref.queued or failed.verb != "create":
+            return False
+        for _ in range(_LISTING_TRIES):
+            with suppress(ApiError):
+                return any(
+                    (each.verb, each.target) == ("delete", failed.target)
+                    and each.create_time.ToNanoseconds() > failed.create_time.ToNanoseconds()
+                    for each in map(_details, self._list_operations(ref))
+                )
+        return False
+
+    def _list_operations(self, ref: Ref) -> list[Any]:
+        with self._calling(ref, "tpu.operations.list") as (client, options):
+            deadline = time.monotonic() + options["timeout"]
+
+            def fetch(token: str) -> Any:
+                request = {"name": _parent(ref), "page_token": token}
+                return client.list_operations(request, timeout=time_left(deadline), retry=None)
+
+            return [each for page in pages(fetch) for each in page.operations]
+
+    @property
+    def _reserved(self) -> bool:
+        return bool(self._spec and self._spec.reserved)
+
+    @contextmanager
+    def _calling(self, ref: Ref, permission: str) -> Iterator[tuple[tpu_v2.TpuClient, dict[str, Any]]]:
+        timeout = self._timeout()
+        try:
+            with self._connection.calling(ref.project, permission, timeout) as client:
+                yield client, {"timeout": timeout, "retry": None}
+        except SourceError as error:  # its message is written for the service's operator
+            raise ApiError(ref, permission, error.__cause__, reserved=self._reserved) from error
+
+
+def _node(ref: Ref, raw: Any) -> Resource:
+    tpu = to_node(raw, ref.project, ref.zone, ref.name).to_tpu(SOURCE)
+    phase = _NODE_PHASES.get(tpu.state, Phase.READY if tpu.status is Status.READY else Phase.UNHEALTHY)
+    workers = f"{len(tpu.workers)} worker{'' if len(tpu.workers) == 1 else 's'}"
+    return Resource(
+        ref=ref,
+        uid=digest(ref.zone, ref.name, raw.id, raw.create_time.ToNanoseconds()),
+        phase=phase,
+        state=tpu.state,
+        created_ns=raw.create_time.ToNanoseconds(),
+        names=(ref.name,),
+        tpus=(tpu,),
+        failure=_lost(ref, tpu.state) if phase is Phase.FAILED else None,
+        lost=tpu if phase is Phase.FAILED else None,
+        busy=tpu.state in _BUSY,
+        summary=_summary(tpu, tpu.state, workers),
+        **_origin(raw.metadata, raw.labels),
+    )
+
+
+def _request(ref: Ref, raw: Any, get_node: Callable[[Ref], Resource | None]) -> Resource:
+    request = to_queued_resource(raw, ref.project, ref.zone, ref.name)
+    wanted, state = request.placeholders(SOURCE), request.state
+    names = tuple(tpu.name for tpu in wanted)
+    found = (
+        () if state in _BEFORE_NODES else (get_node(replace(ref, name=name, queued=False)) for name in names)
+    )
+    owners = (ref.name, None) if state == "ACTIVE" else (ref.name,)
+    nodes = [each for each in found if each and each.tpus[0].group in owners]
+    phase = _phase(request, [each.phase for each in nodes])
+    failure = next((each.failure for each in nodes if each.failure), None) or _lost(ref, state)
+    if (error := raw.state.failed_data.error).code or error.message:
+        failure = _status_error(ref, "tpu.nodes.create", error, reserved=request.reserved).as_failure()
+    ending = next((each.ending for each in (*wanted, *(n.lost for n in nodes)) if each and each.ending), None)
+    asked = next((spec.node for spec in raw.tpu.node_spec), tpu_v2.Node.pb()())
+    # Google may stop showing a request's metadata once it is ACTIVE. Its nodes still have it.
+    shown = next((each for each in nodes if each.command_id and COMMAND_KEY not in asked.metadata), None)
+    resource = Resource(
+        ref=ref,
+        uid=digest(ref.zone, ref.name, raw.create_time.ToNanoseconds()),
+        phase=phase,
+        state=state,
+        created_ns=raw.create_time.ToNanoseconds(),
+        names=names,
+        tpus=tuple(each.tpus[0] for each in nodes),
+        failure=failure if phase is Phase.FAILED else None,
+        lost=replace(wanted[0], ending=ending) if wanted and phase is Phase.FAILED else None,
+        busy=state in _BUSY,
+        summary=_summary(wanted[0], state, f"for {' '.join(names)}") if wanted else state,
+        **_origin(asked.metadata, asked.labels),
+    )
+    return replace(resource, command_id=shown.command_id, replaces=shown.replaces) if shown else resource
+
+
+def _phase(request: QueuedResource, nodes: Sequence[Phase]) -> Phase:
+    state, suspended = request.state, request.state.startswith("SUSPEND")
+    if Phase.STOPPED in nodes and state not in ("SUSPENDING", "DELETING"):
+        return Phase.STOPPED
+    if state == "DELETING" or (suspended and request.initiator == "USER"):
+        return Phase.CANCELLED
+    if state == "FAILED" or (suspended and request.initiator == "SERVICE"):
+        return Phase.FAILED
+    if not (suspended or state == "ACTIVE"):
+        return Phase.PENDING
+    if Phase.FAILED in nodes:
+        return Phase.FAILED
+    if suspended or Phase.CANCELLED in nodes or not 0 < len(nodes) == len(request.nodes):
+        return Phase.VANISHING
+    return Phase.READY if set(nodes) == {Phase.READY} else Phase.UNHEALTHY
+
+
+def _origin(metadata: Mapping[str, str], labels: Mapping[str, str]) -> dict[str, Any]:
+    return {
+        "command_id": metadata.get(COMMAND_KEY, ""),
+        "replaces": frozenset(filter(None, metadata.get(REPLACES_KEY, "").split(","))),
+        "maker": labels.get(MAKER_LABEL, ""),
+    }
+
+
+def _summary(tpu: Tpu, *facts: str) -> str:
+    labels = (f"{key}={value}" for key, value in tpu.labels)
+    return ", ".join(
+        filter(None, (tpu.accelerator_type, *facts, tpu.created and f"created {tpu.created}", *labels))
+    )
+
+
+def _lost(ref: Ref, state: str) -> CreateFailure:
+    return CreateFailure(FailureKind.TRANSIENT, Gone(f"{ref} was lost: {state}."))
+
+
+def _status_error(ref: Ref, permission: str, status: Any, *, reserved: bool) -> ApiError:
+    details = [info for each in status.details if each.Unpack(info := ErrorInfo())]
+    cause = api.from_grpc_status(status.code, status.message, details=details)  # type: ignore[no-untyped-call]
+    return ApiError(ref, permission, cause, in_operation=True, reserved=reserved)
+
+
+def _details(operation: Any) -> Any:
+    """Google gives an operation's metadata another type, which has the same fields."""
+    return tpu_v2.OperationMetadata.pb().FromString(operation.metadata.value)
+
+
+def _checked(operation: Any) -> Any:
+    """Refuse a reply that is not an operation, since the library parses any JSON object as one."""
+    if "/operations/" not in operation.name:
+        raise SourceError("The answer is not an operation.")
+    return operation
+
+
+def _collection(ref: Ref) -> str:
+    return "queuedResources" if ref.queued else "nodes"
+
+
+def _parent(ref: Ref) -> str:
+    return f"projects/{ref.project}/locations/{ref.zone}"
+
+
+def _path(ref: Ref) -> str:
+    return f"{_parent(ref)}/{_collection(ref)}/{ref.name}"

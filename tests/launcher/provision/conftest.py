@@ -1,0 +1,15 @@
+import pytest
+
+from tests.launcher.provision.rig import Clock, Rig
+from tpu_discovery_service.emulator.cloud import Cloud
+from tpu_discovery_service.emulator.server import Emulator
+
+
+@pytest.fixture(params=["rest", "grpc"])
+def rig(request, capsys, monkeypatch):
+    monkeypatch.setenv("LOGNAME", "ada")
+    clock = Clock()
+    with Emulator(cloud=Cloud(clock)) as emulator:
+        emulator.cloud.set_operation_time(0.05)
+        url = emulator.url if request.param == "rest" else emulator.grpc_url
+        yield Rig(emulator.cloud, clock, url, capsys)

@@ -1,0 +1,97 @@
+"""No TPU bills in silence, whatever goes wrong. For a longer run, set MONEY_SEEDS to a number."""
+
+import os
+import uuid
+
+import pytest
+
+from tests.launcher.provision.rig import delete_commands
+from tests.launcher.provision.simulation import Simulation
+from tpu_discovery_launcher.provision import delete, rules, slot, tpu_api
+
+SEEDS = sorted({*range(int(os.environ.get("MONEY_SEEDS", "40"))), 247, 316})
+
+
+def is_named(thing, command):
+    """Whether the command's last line has a `delete` that would delete it."""
+    commands = delete_commands(command.errors.splitlines()[-1])
+    return any(thing.zone in words and (thing.queued or "--queued" not in words) for words in commands)
+
+
+def broken_by_create(command, left):
+    if any(thing in left and not is_named(thing, command) for thing in command.made):
+        yield "left in silence"
+    unasked = {thing for thing in command.deleted if thing.living and thing not in command.made}
+    if unasked - command.overtaken:
+        yield "deleted unasked"
+    if unasked and "Use it" in command.errors:
+        yield "denied its delete"
+    if command.status == 0 and sum(thing.living and thing in command.made for thing in command.at_exit) > 1:
+        yield "succeeded with two"
+
+
+def broken_by_delete(command, create):
+    if command.status == 0 and command.at_start & command.at_exit:
+        yield "called deleted"
+    if command.status == 0 and create.status == 0 and command.deleted:
+        left = [each for each in create.at_exit if each in create.made and each not in command.deleted]
+        if any(not is_named(each, command) for each in left):
+            yield "made again"
+
+
+def broken_promises(seed):
+    simulation = Simulation(seed).run()
+    first, second = simulation.commands
+    left = simulation.things()
+    broken = [*broken_by_create(first, left)]
+    broken += (
+        broken_by_create(second, left) if second.words[0] == "create" else broken_by_delete(second, first)
+    )
+    return broken, "\n".join(f"$ {' '.join(each.words)}\n{each.errors}" for each in simulation.commands)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_all_that_is_left_is_named_and_nothing_living_is_deleted_unasked(seed):
+    broken, transcript = broken_promises(seed)
+    assert not broken, transcript
+
+
+def forget_unanswered_creates(monkeypatch):
+    monkeypatch.setattr(
+        slot.Slot, "may_exist", property(lambda self: bool(self.resource and self.resource.uid))
+    )
+
+
+def always_force(monkeypatch):
+    build = tpu_api.delete_request
+    monkeypatch.setattr(
+        tpu_api, "delete_request", lambda ref, **_: build(ref, force=True, request_id=str(uuid.uuid4()))
+    )
+
+
+def ignore_a_persons_delete(monkeypatch):
+    monkeypatch.setattr(rules, "is_cancelled", lambda _: False)
+
+
+def watch_for_no_successor(monkeypatch):
+    monkeypatch.setattr(delete.Deletion, "_await_successors", lambda *_: [])
+
+
+def ask_for_no_operations(monkeypatch):
+    monkeypatch.setattr(tpu_api.CloudTpuApi, "_was_cancelled", lambda *_: False)
+
+
+@pytest.mark.parametrize(
+    ("plant", "seed", "promise"),
+    [
+        (forget_unanswered_creates, 10, "left in silence"),
+        (always_force, 25, "deleted unasked"),
+        (ignore_a_persons_delete, 28, "made again"),
+        (watch_for_no_successor, 247, "made again"),
+        (ask_for_no_operations, 316, "made again"),
+    ],
+)
+def test_a_planted_bug_is_caught_by_the_seeds_that_are_run(monkeypatch, plant, seed, promise):
+    """`seed` is where the search starts, to keep it short."""
+    plant(monkeypatch)
+    assert any(promise in broken_promises(each)[0] for each in sorted(SEEDS, key=lambda each: each < seed))
