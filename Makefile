@@ -9,7 +9,7 @@ PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
 LOCK := .tools/uv/bin/uv pip compile --quiet --universal --generate-hashes --custom-compile-command "make lock"
 
 .DEFAULT_GOAL := help
-.PHONY: help demo test lint test-interop test-faults bench lock
+.PHONY: help demo test test-slow lint test-interop test-faults bench lock
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-13s %s\n", $$1, $$2 }' Makefile
@@ -18,9 +18,13 @@ demo: $(VENV)/.runtime ## Serve a sample fleet, on TPU_DISCOVERY_BIND or 127.0.0
 	@$(BIN)/python -m compileall -q $(SOURCE)
 	@exec $(BIN)/tpu-discovery serve --demo
 
-test: $(VENV)/.dev ## Run the tests, but for tests/interop
+test: $(VENV)/.dev ## Run the quick tests
 	@$(BIN)/python -m compileall -q $(SOURCE)
-	$(BIN)/pytest -n 2 $(ARGS)
+	$(BIN)/pytest -n 4 -m "not slow" $(ARGS)
+
+test-slow: $(VENV)/.dev ## Run the long property runs, real waits and huge inputs
+	@$(BIN)/python -m compileall -q $(SOURCE)
+	$(BIN)/pytest -n 4 -m slow $(ARGS)
 
 lint: $(VENV)/.dev ## Check style, types and the direction of imports
 	$(BIN)/ruff check .
