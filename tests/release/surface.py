@@ -28,9 +28,6 @@ from tpu_discovery_service.emulator.server import Emulator
 MODULES = ["tpu_discovery", "tpu_discovery.jax", "tpu_discovery.tensorflow"]
 # What the docs import from other modules, and the members of those that they use.
 IN_THE_DOCS = [
-    "tpu_discovery._addresses.DEFAULT_PORT",
-    "tpu_discovery._addresses.is_host",
-    "tpu_discovery._names.is_name",
     "tpu_discovery._rules.addresses.DEFAULT_PORT",
     "tpu_discovery._rules.addresses.is_host",
     "tpu_discovery._rules.names.is_name",

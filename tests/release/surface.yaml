@@ -89,9 +89,6 @@ python:
   tpu_discovery.Unavailable: (detail, *, code=None, problem=None)
   tpu_discovery.Worker: null
   tpu_discovery.__version__: null
-  tpu_discovery._addresses.DEFAULT_PORT: 8470
-  tpu_discovery._addresses.is_host: (text)
-  tpu_discovery._names.is_name: (text)
   tpu_discovery._rules.addresses.DEFAULT_PORT: 8470
   tpu_discovery._rules.addresses.is_host: (text)
   tpu_discovery._rules.names.is_name: (text)

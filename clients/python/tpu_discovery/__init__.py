@@ -12,8 +12,18 @@ from ._errors import (
     NotReady,
     Unavailable,
 )
-from ._node_pools import NodePoolList
-from ._results import Change, Description, Event, EventType, Resolution, Status, Summary, TpuList, Worker
+from ._results import (
+    Change,
+    Description,
+    Event,
+    EventType,
+    NodePoolList,
+    Resolution,
+    Status,
+    Summary,
+    TpuList,
+    Worker,
+)
 from ._rules.frameworks import Framework
 from ._version import __version__
 from ._watch.events import Events

@@ -20,9 +20,8 @@ from ._http.options import (
     types_query,
 )
 from ._http.routes import Service
-from ._node_pools import NodePoolList
 from ._resolve.resolver import Listener, Resolver, require_name
-from ._results import Change, Description, EventType, Resolution, Status, TpuList
+from ._results import Change, Description, EventType, NodePoolList, Resolution, Status, TpuList
 from ._rules.cluster_spec import cluster_spec
 from ._rules.frameworks import Framework
 from ._rules.names import check_pool_name

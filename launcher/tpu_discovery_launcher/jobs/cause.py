@@ -17,7 +17,7 @@ from tpu_discovery import (
     Resolution,
     Unavailable,
 )
-from tpu_discovery._cli.commands.addresses import WaitListener
+from tpu_discovery._cli.output import WaitListener
 from tpu_discovery._http.options import Options
 from tpu_discovery._rules import terminal
 from tpu_discovery_service.fleet.queued_resource import DEAD

@@ -10,7 +10,7 @@ from pathlib import Path
 from tpu_discovery import DiscoveryError, InvalidRequest, Resolution, Unavailable
 from tpu_discovery._cli import flags
 from tpu_discovery._cli.commands import launching
-from tpu_discovery._cli.commands.addresses import WaitListener
+from tpu_discovery._cli.output import WaitListener
 from tpu_discovery._resolve.resolver import require_name
 from tpu_discovery._rules import frameworks, terminal
 from tpu_discovery._watch.loss import LossWatcher

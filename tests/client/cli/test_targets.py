@@ -62,15 +62,6 @@ def test_a_look_alike_is_passed_over_for_the_next_replica(cli, serve, kind):
     assert len(real.requests) == 1
 
 
-def test_a_service_that_cannot_select_by_name_prints_nothing(cli, serve):
-    described = reply(200, {"name": "demo", "status": "ready"})
-    refused = problem(400, "invalid_request", "This route has no parameter 'name'. It takes project.")
-    replies = iter([described, refused])
-    service = serve(lambda connection, _: connection.sendall(next(replies)))
-    status, output, errors = cli("targets", "ansible", "demo", "--url", service.url)
-    assert (status, output, "too old to select" in errors) == (2, "", True)
-
-
 def test_a_stale_answer_warns_beside_the_file(cli, serve):
     status, output, errors = cli("targets", "ansible", "--url", serve(rendered("ansible", STALE)).url)
     assert (status, output, "stale" in errors) == (0, BODIES["ansible"], True)

@@ -10,7 +10,6 @@ from dataclasses import replace
 from typing import Any, Protocol, TypeVar
 
 from .._errors import DiscoveryError, InvalidRequest, reworded
-from .._http.failover import NO_SERVICE_FIX
 from .._http.routes import Service
 from .._http.transport import NoAnswer, Reply
 from .._rules.names import TpuRef, parse_ref
@@ -88,9 +87,3 @@ def local_advice(text: str) -> str:
     for old, new in ADVICE.items():
         text = text.replace(old, new)
     return text
-
-
-def offered(text: str, *, direct: bool = True) -> str:
-    """Where an error says that no service can be reached, say which commands help."""
-    fix = "Start it with `tpu-discovery serve`, or check the URL (TPU_DISCOVERY_URL)."
-    return text.replace(NO_SERVICE_FIX, fix + " Or add --direct, which needs no service." * direct)

@@ -14,6 +14,7 @@ from .._http.settings import DEFAULT_URL, check_token, token_variables
 from .._http.token_sources import COMMAND
 from .._http.tokens import Tokens
 from .._resolve.resolver import Listener, Resolver
+from .._rules.times import duration
 from .direct import DirectService, Replica
 from .output import TerminalListener
 
@@ -57,7 +58,7 @@ def add_service(parser: argparse.ArgumentParser, *, direct: bool = True) -> None
         )
     group.add_argument(
         "--timeout",
-        type=float,
+        type=duration,
         metavar="SECONDS",
         help="time limit for the whole call, apart from --wait (default: 3; 10 with a token command; "
         "23 with --direct)",
@@ -112,18 +113,26 @@ def add_resolve_options(parser: argparse.ArgumentParser, *, waits: bool = False)
     limit = "--timeout if that is given, or else no limit" if waits else "do not wait"
     parser.add_argument(
         "--wait",
-        type=float,
+        type=duration,
         metavar="SECONDS",
         help=f"wait this long for the TPU to be ready (default: {limit})",
     )
     group = add_address_options(parser)
     group.add_argument(
-        "--max-age", type=float, metavar="SECONDS", help="fail if the service's listing is older than this"
+        "--max-age", type=duration, metavar="SECONDS", help="fail if the service's listing is older than this"
     )
     group.add_argument(
         "--fresh", action="store_true", help="fail unless the service refreshes its listing first"
     )
     group.add_argument("--generation", help="fail if the TPU is no longer the one that had this generation")
+
+
+def add_period(parser: argparse.ArgumentParser, default: str) -> None:
+    group = parser.add_argument_group(
+        "period", "A TIME is 2026-01-02T03:04:05Z, or 90m, 1h or 7d for so long ago."
+    )
+    group.add_argument("--since", metavar="TIME", help=f"from this time (default: {default})")
+    group.add_argument("--until", metavar="TIME", help="before this time (default: now)")
 
 
 def client(args: argparse.Namespace) -> Client:

@@ -13,35 +13,23 @@ import itertools
 import os
 import sys
 from collections.abc import Sequence
-from importlib.metadata import EntryPoint
-from typing import Any, NoReturn
+from importlib import import_module
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from .._errors import Ambiguous, Denied, DiscoveryError, Gone, InvalidRequest, NotFound, NotReady, Unavailable
 from .._rules import terminal
 from .._version import __version__
-from . import direct, help_text, plugins
-from .commands import addresses, completion, doctor, history, launching, listing
+from . import direct, output, plugins
 from .flags import Subparsers
 
-BUILT_IN = {
-    "list": listing.add_list,
-    "describe": listing.add_describe,
-    "master": addresses.add_master,
-    "endpoints": addresses.add_endpoints,
-    "hosts": addresses.add_hosts,
-    "cluster-spec": addresses.add_cluster_spec,
-    "wait": addresses.add_wait,
-    "watch": addresses.add_watch,
-    "events": history.add_events,
-    "report": history.add_report,
-    "whoami": launching.add_whoami,
-    "env": launching.add_env,
-    "exec": launching.add_exec,
-    "node-pools": listing.add_node_pools,
-    "targets": listing.add_targets,
-    "doctor": doctor.add_doctor,
-    "completion": completion.add_completion,
-}
+if TYPE_CHECKING:
+    from importlib.metadata import EntryPoint
+
+# Each has a module of its name in commands/, which is loaded only when it is needed.
+BUILT_IN = (
+    *("list", "describe", "master", "endpoints", "hosts", "cluster-spec", "wait", "watch"),
+    *("events", "report", "whoami", "env", "exec", "node-pools", "targets", "doctor", "completion"),
+)
 _PLUGIN_GROUP = "tpu_discovery.commands"
 _IN_THE_FULL_PACKAGE = ("serve", "emulator", "create", "delete", "run", "ssh")
 
@@ -78,7 +66,7 @@ def _exit_code(argv: list[str], args: argparse.Namespace) -> int:
     try:
         return _run(argv, args)
     except DiscoveryError as error:
-        terminal.tell(f"error: {direct.offered(str(error), direct='needs_history' not in args)}")
+        terminal.tell(f"error: {output.explain(error, has_direct='direct' in args)}")
         return next((code for kind, code in _EXIT_CODES if isinstance(error, kind)), 1)
     except KeyboardInterrupt:
         return _INTERRUPTED
@@ -93,7 +81,7 @@ def build_parser(first: str) -> tuple[argparse.ArgumentParser, Subparsers]:
     parser.add_argument("--version", action="version", version=f"tpu-discovery {__version__}")
     subparsers: Any = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     if first in BUILT_IN:
-        BUILT_IN[first](subparsers)
+        _add_built_in(subparsers, first)
     elif first in _HELP_FLAGS:
         _add_every_command(subparsers)
     elif not first or (first.startswith("-") and first != "--version"):
@@ -126,6 +114,8 @@ class _Parser(argparse.ArgumentParser):
         return parsed, unknown
 
     def format_help(self) -> str:
+        from . import help_text
+
         if self.prog == "tpu-discovery":
             return help_text.overview(self)
         return super().format_help() + help_text.examples(self.prog.partition(" ")[2])
@@ -143,6 +133,8 @@ class _Parser(argparse.ArgumentParser):
 
 def _run(argv: list[str], args: argparse.Namespace) -> int:
     if argv[:1] == ["__complete"]:  # the scripts of `completion` call this
+        from .commands import completion
+
         terminal.show(completion.suggest("".join(argv[1:2]), build_parser, BUILT_IN))
         return 0
     parser, subparsers = build_parser(argv[0] if argv else "")
@@ -159,7 +151,7 @@ def _run(argv: list[str], args: argparse.Namespace) -> int:
 
 
 def _direct_hint(command: argparse.ArgumentParser, args: argparse.Namespace, unknown: list[str]) -> str:
-    if "needs_history" in args and "--direct" in unknown:
+    if "url" in args and "direct" not in args and "--direct" in unknown:
         return ". Only a service keeps a history: start one with `tpu-discovery serve`"
     if vars(args).get("direct") is False:
         with contextlib.suppress(DiscoveryError):
@@ -167,6 +159,13 @@ def _direct_hint(command: argparse.ArgumentParser, args: argparse.Namespace, unk
         if (flag := unknown[0].partition("=")[0]) in command._option_string_actions:
             return f". {flag} goes with --direct"
     return ""
+
+
+def _add_built_in(subparsers: Subparsers, command: str) -> None:
+    if command in ("whoami", "env", "exec"):  # STOPGAP, until launching.py is split
+        getattr(import_module(".commands.launching", __package__), f"add_{command}")(subparsers)
+        return
+    import_module(f".commands.{command.replace('-', '_')}", __package__).add_command(subparsers)
 
 
 def _add_plugin(subparsers: Subparsers, command: str) -> None:
@@ -180,8 +179,8 @@ def _add_plugin(subparsers: Subparsers, command: str) -> None:
 
 
 def _add_every_command(subparsers: Subparsers) -> None:
-    for add_command in BUILT_IN.values():
-        add_command(subparsers)
+    for command in BUILT_IN:
+        _add_built_in(subparsers, command)
     for entry in _plugins().values():
         try:
             plugins.load(entry)(subparsers)

@@ -1,66 +1,21 @@
-"""What the commands print: warnings, and tables for people. Programs should use --json: tables may change."""
+"""What the commands say on standard error: warnings, progress and advice."""
 
 from __future__ import annotations
 
 import contextlib
 import os
-import re
 import select
 import signal
 import stat
 import sys
 import threading
-from collections.abc import Iterator, Mapping, Sequence
-from datetime import datetime, timezone
-from typing import Any
 
+from .._errors import DiscoveryError
+from .._http.failover import UNREACHABLE
 from .._http.responses import TargetsFile
-from .._node_pools import NodePoolList
 from .._resolve.resolver import Listener
-from .._results import Description, Resolution, TpuList
-from .._rules.terminal import marked, printable, warn
-
-_Members = Mapping[str, Any]
-
-_TPU_COLUMNS = {
-    "NAME": "name",
-    "STATUS": "status",
-    "STATE": "state",
-    "TYPE": "accelerator_type",
-    "TOPOLOGY": "topology",
-    "CHIPS": "chips",
-    "WORKERS": "worker_count",
-    "ZONE": "zone",
-    "PROJECT": "project",
-    "AGE": "age",
-    "SPOT": "spot",
-}
-# Shown only when they tell TPUs apart.
-_PLACE_COLUMNS = {"NAMESPACE": "namespace", "SOURCE": "source"}
-_WORKER_COLUMNS = {
-    "RANK": "rank",
-    "SLICE": "slice",
-    "WORKER": "worker",
-    "INSTANCE": "instance",
-    "ADDRESS": "address",
-    "PORT": "port",
-    "EXTERNAL": "external_address",
-}
-# Each unit is used from two of it on, so that rounding down hides less than a third.
-_UNITS = {"d": 86400, "h": 3600, "m": 60}
-_UNIT_WORDS = {"day": 86400, "hour": 3600, "minute": 60}
-_SYMPTOM_COLUMNS = {"SYMPTOM": "type", "TIME": "time", "WORKER": "worker", "DETAILS": "details"}
-_POOL_COLUMNS = {
-    "NAME": "name",
-    "STATE": "state",
-    "MACHINE": "machine_type",
-    "CPU/NODE": "allocatable_cpu_per_node",
-    "GPU/NODE": "allocatable_gpu_per_node",
-    "GPUS": "static_gpu_count",
-    "TPU": "tpu_type",
-    "TOPOLOGY": "tpu_topology",
-    "CHIPS/NODE": "tpu_chips_per_node",
-}
+from .._results import Description, NodePoolList, Resolution, TpuList
+from .._rules.terminal import Progress, warn
 
 
 class TerminalListener(Listener):
@@ -68,6 +23,23 @@ class TerminalListener(Listener):
 
     def warn(self, message: str) -> None:
         warn(message)
+
+
+class WaitListener(TerminalListener):
+    """Shows what a wait is waiting for, such as `not_ready (CREATING)`."""
+
+    def __init__(self, progress: Progress) -> None:
+        self._progress = progress
+
+    def waiting(self, error: DiscoveryError) -> None:
+        upstream = error.problem.get("health" if error.code == "unhealthy" else "state")
+        self._progress.step(f"{error.code} ({upstream})" if upstream else error.code, explain(error))
+
+
+def explain(error: DiscoveryError | None, *, has_direct: bool = True) -> str:
+    """Return the error's message. If no service can be reached, add that the command needs none."""
+    offer = has_direct and error and error.cause == UNREACHABLE
+    return f"{error} With --direct, no service is needed." if offer else str(error)
 
 
 def warn_if_stale(answer: Resolution | Description | TpuList | NodePoolList | TargetsFile) -> None:
@@ -92,181 +64,3 @@ def exit_when_pipe_closes() -> None:
             poll = select.poll()
             poll.register(sys.stdout, 0)  # an error or a hang-up is reported whatever the mask
             threading.Thread(target=wait, daemon=True).start()
-
-
-def event_line(event: _Members) -> str:
-    """Events are printed as they come, so only the columns of known width are aligned."""
-    kind, place = _cell(event["type"]), event.get("zone") or event.get("source")
-    facts = "  ".join(_cell(each) for each in (event["name"], place, event.get("accelerator_type")))
-    reason = f"  {_cell(event['reason'])}" if event.get("reason") else ""
-    return marked(f"{_to_the_second(event['time'])}  ", kind, f"{' ' * (11 - len(kind))}  {facts}{reason}")
-
-
-def report_lines(report: _Members) -> list[str]:
-    groups = [_report_row(each.get("key") or "(none)", each) for each in report["groups"]]
-    rows = [*groups, _report_row("Total", report["total"])]
-    heads = [
-        printable(report["by"]).upper(),
-        "PREEMPTIONS",
-        "TIME TO PREEMPTION",
-        "TIME IN QUEUE",
-        "READY CHIP-HOURS",
-    ]
-    period = f"From {_to_the_second(report['since'])} to {_to_the_second(report['until'])}"
-    return [f"{period}. Times are means.", "", *(_line(row, None) for row in _pad([heads, *rows]))]
-
-
-def tpu_table(tpus: Sequence[_Members]) -> list[str]:
-    places = {head: key for head, key in _PLACE_COLUMNS.items() if len({_cell(t.get(key)) for t in tpus}) > 1}
-    rows = [{**tpu, "age": _age(tpu.get("created")), "notice": ", ".join(_notices(tpu))} for tpu in tpus]
-    notice = {"NOTICE": "notice"} if any(row["notice"] for row in rows) else {}
-    return _table({**_TPU_COLUMNS, **places, **notice, "LABELS": "labels"}, rows)
-
-
-def member_lines(members: _Members) -> list[str]:
-    shown = {key: value for key, value in members.items() if value not in (None, "", {}, [])}
-    rows = _pad([[f"{printable(key)}:", _cell(value)] for key, value in shown.items()])
-    return [_line(row, 1 if key == "status" else None) for key, row in zip(shown, rows)]
-
-
-def description_lines(tpu: _Members) -> list[str]:
-    workers, symptoms, ends_at = tpu["workers"], _symptoms(tpu), tpu.get("ends_at")
-    notices = {"maintenance": _window(tpu), "ends_at": ends_at and f"{ends_at}, {_when(ends_at)}"}
-    lines = member_lines({**tpu, **notices, "workers": None, "symptoms": None})
-    if symptoms:
-        lines += ["", *_table(_SYMPTOM_COLUMNS, symptoms)]
-    if workers:
-        # A Compute Engine slice has instances, and may have no ranks. Other slices are the reverse.
-        unused = {key for key in ("rank", "worker", "instance") if all(w.get(key) is None for w in workers)}
-        columns = {head: key for head, key in _WORKER_COLUMNS.items() if key not in unused}
-        lines += ["", *_table(columns, workers)]
-    return lines
-
-
-def pool_table(pools: Sequence[_Members]) -> list[str]:
-    several = len({_cell(pool.get("cluster")) for pool in pools}) > 1
-    return _table({**_POOL_COLUMNS, **({"CLUSTER": "cluster"} if several else {})}, pools)
-
-
-def pool_lines(pool: _Members) -> list[str]:
-    taints = [_taint(toleration) for toleration in pool["tolerations"]]
-    lines = member_lines({**pool, "tolerations": taints, "instructions": None})
-    return [*lines, "", *str(pool["instructions"]).split("\n")] if pool.get("instructions") else lines
-
-
-def _report_row(key: object, totals: _Members) -> list[str]:
-    hours = totals.get("ready_chip_hours")
-    times = (_mean(totals["seconds_to_preemption"]), _mean(totals["seconds_in_queue"]))
-    chip_hours = f"{hours:,.1f}" if isinstance(hours, (int, float)) else None
-    return [_cell(each) for each in (key, totals.get("preemptions"), *times, chip_hours)]
-
-
-def _mean(durations: _Members) -> str | None:
-    mean, longest = durations.get("mean"), durations.get("max")
-    if not (isinstance(mean, (int, float)) and isinstance(longest, (int, float))):
-        return None
-    return _in_words(mean) + ("" if durations.get("count") == 1 else f" (max {_in_words(longest)})")
-
-
-def _in_words(seconds: float) -> str:
-    unit, size = next((each for each in _UNIT_WORDS.items() if seconds >= each[1]), ("second", 1))
-    amount = seconds / size
-    number = f"{round(amount, 1 if size > 1 and amount < 10 else 0):g}"
-    return f"{number} {unit}{'' if number == '1' else 's'}"
-
-
-def _to_the_second(timestamp: str) -> str:
-    return re.sub(r"\.[0-9]+", "", timestamp)
-
-
-def _notices(tpu: _Members) -> Iterator[str]:
-    """Yield a few words for each notice of a TPU that is not gone. An older service gives none."""
-    if tpu.get("status") == "gone":
-        return
-    if isinstance(window := tpu.get("maintenance"), dict):
-        when = "under way" if window.get("status") == "ONGOING" else _when(window.get("start"))
-        yield f"maintenance {when or 'announced'}"
-    if when := _when(tpu.get("ends_at")):
-        yield f"ends {when}"
-    yield from dict.fromkeys(str(each.get("type")) for each in _symptoms(tpu))
-
-
-def _symptoms(tpu: _Members) -> list[_Members]:
-    symptoms = tpu.get("symptoms")
-    return [each for each in symptoms if isinstance(each, dict)] if isinstance(symptoms, list) else []
-
-
-def _window(tpu: _Members) -> str | None:
-    if not isinstance(window := tpu.get("maintenance"), dict):
-        return None
-    start, end = window.get("start"), window.get("end")
-    span = " ".join(filter(None, (start and f"from {start}", end and f"until {end}")))
-    return ", ".join(map(str, filter(None, (window.get("type"), window.get("status"), span, _when(start)))))
-
-
-def _age(timestamp: object) -> str | None:
-    seconds = _seconds_until(timestamp)
-    return None if seconds is None else _duration(max(0, -seconds))
-
-
-def _when(timestamp: object) -> str:
-    seconds = _seconds_until(timestamp)
-    if seconds is None:
-        return ""
-    return f"in {_duration(seconds)}" if seconds >= 0 else f"{_duration(-seconds)} ago"
-
-
-def _seconds_until(timestamp: object) -> float | None:
-    try:
-        time = datetime.fromisoformat(str(timestamp).replace("Z", "+00:00"))
-        return (time - datetime.now(timezone.utc)).total_seconds()
-    except (ValueError, TypeError):  # TypeError if it has no offset
-        return None
-
-
-def _duration(seconds: float) -> str:
-    unit, size = next((each for each in _UNITS.items() if seconds >= 2 * each[1]), ("s", 1))
-    return f"{int(seconds // size)}{unit}"
-
-
-def _taint(toleration: _Members) -> str:
-    """Return the taint that a toleration matches, as kubectl writes it."""
-    value, effect = toleration.get("value"), toleration.get("effect")
-    return f"{toleration.get('key')}{f'={value}' if value else ''}{f':{effect}' if effect else ''}"
-
-
-def _table(columns: Mapping[str, str], items: Sequence[_Members]) -> list[str]:
-    rows = _pad([list(columns), *([_cell(item.get(key)) for key in columns.values()] for item in items)])
-    status = list(columns).index("STATUS") if "STATUS" in columns else None
-    return [_line(row, status) for row in rows]
-
-
-def _pad(rows: Sequence[Sequence[str]]) -> list[list[str]]:
-    widths = [max(map(len, column)) + 2 for column in zip(*rows)]
-    return [[cell.ljust(width) for cell, width in zip(row, widths)] for row in rows]
-
-
-def _line(cells: Sequence[str], status: int | None) -> str:
-    """Join padded cells into a line. `status` is the index of the cell to colour."""
-    text = "".join(cells).rstrip()
-    if status is None:
-        return text
-    before, word = "".join(cells[:status]), cells[status].rstrip()
-    return marked(before, word, text[len(before + word) :])
-
-
-def _cell(value: object) -> str:
-    if isinstance(value, bool):
-        return "yes" if value else "no"
-    if isinstance(value, list):
-        return ", ".join(map(_slice, value))
-    if isinstance(value, dict):
-        return printable(", ".join(f"{key}={each}" for key, each in value.items())) or "-"
-    return "-" if value is None or value == "" else printable(str(value))
-
-
-def _slice(item: object) -> str:
-    if isinstance(item, dict) and {"name", "worker_count"} <= item.keys():
-        count = item["worker_count"]
-        return printable(f"{item['name']} ({count} worker{'' if count == 1 else 's'})")
-    return printable(str(item))

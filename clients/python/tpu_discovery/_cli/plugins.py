@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import sys
-from importlib.metadata import EntryPoint, entry_points
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .._errors import DiscoveryError, InvalidRequest
 
+if TYPE_CHECKING:
+    from importlib.metadata import EntryPoint
+
 
 def find(group: str) -> dict[str, EntryPoint]:
+    from importlib.metadata import entry_points
+
     if sys.version_info >= (3, 10):
         found = entry_points(group=group)
     else:

@@ -17,9 +17,7 @@ from .transport import BaseUrl, NoAnswer, PendingRequest, Replica, Reply
 T = TypeVar("T")
 Fresh = Literal["prefer", "insist"]
 
-NO_SERVICE_FIX = (
-    "Start it, or check the URL (TPU_DISCOVERY_URL)."  # the command line puts its own in its place
-)
+UNREACHABLE = "unreachable"  # the cause of an outage in which no replica answered
 LONGEST_PREFERENCE = 10.0  # seconds to wait for a fresh answer when an older one would do
 # The end of each wait is timed separately. A process that was suspended past its deadline then still gets
 # this long to read a reply that arrived meanwhile.
@@ -256,7 +254,8 @@ def _outage(failures: dict[Replica, NoAnswer]) -> DiscoveryError:
     causes = "; ".join(f"{replica.url} {failure}" for replica, failure in failures.items())
     refusals = [failure.refusal for failure in failures.values() if failure.refusal]
     if not refusals:
-        return Unavailable(f"The service at {causes}. {NO_SERVICE_FIX}")
+        fix = "Start it with `tpu-discovery serve`, or check the URL (TPU_DISCOVERY_URL)."
+        return Unavailable(f"The service at {causes}. {fix}", cause=UNREACHABLE)
     # A 429 wins, since it prevents the fallback: a busy replica may know that those addresses are dead.
     refusal = max(refusals, key=lambda each: each.code == "too_many_requests")
     detail = f"The service at {causes}: {str(refusal).rstrip('.')}."

@@ -13,8 +13,7 @@ from datetime import datetime
 from typing import Any, TypeVar, cast
 
 from .._errors import Ambiguous, Denied, DiscoveryError, Gone, InvalidRequest, NotFound, NotReady, Unavailable
-from .._node_pools import NodePoolList
-from .._results import Description, Event, LaunchFacts, Resolution, TpuList
+from .._results import Description, Event, LaunchFacts, NodePoolList, Resolution, TpuList
 from .._rules.addresses import split_endpoint
 from .._rules.frameworks import torch_processes
 from .._rules.names import TpuRef, is_name

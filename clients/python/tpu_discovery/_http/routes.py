@@ -12,8 +12,7 @@ from typing import Any, TypeVar
 from urllib.parse import quote, urlencode
 
 from .._errors import InvalidRequest
-from .._node_pools import NodePoolList
-from .._results import Description, Resolution, TpuList
+from .._results import Description, NodePoolList, Resolution, TpuList
 from .._rules.names import TpuRef
 from .._version import __version__
 from . import responses

@@ -81,7 +81,7 @@ complete --command tpu-discovery --no-files --arguments '(__tpu_discovery)'
 _SCRIPTS = {"bash": _BASH, "zsh": _ZSH, "fish": _FISH}
 
 
-def add_completion(subparsers: flags.Subparsers) -> None:
+def add_command(subparsers: flags.Subparsers) -> None:
     parser = subparsers.add_parser(
         "completion",
         help="print a shell's script for Tab completion",

@@ -32,7 +32,7 @@ from ..._rules.frameworks import HOSTNAMES, PROCESS_COUNT, PROCESS_ID, SLICE_COU
 from ..._worker.jax_process import read_process
 from ..._worker.placement import find_placement
 from ..._worker.ranks import own_process
-from .. import direct, flags
+from .. import flags, output
 
 T = TypeVar("T")
 _Environ = Mapping[str, str]
@@ -72,7 +72,7 @@ class _ReportListener(Listener):
         self.lines.append(ReportLine("warning", "fallback", message))
 
 
-def add_doctor(subparsers: flags.Subparsers) -> None:
+def add_command(subparsers: flags.Subparsers) -> None:
     summary = "explain how a name resolves on this machine, and what to fix"
     parser = flags.add_command(subparsers, "doctor", summary, _run)
     parser.set_defaults(shows_notices=True)
@@ -305,7 +305,7 @@ def _check_resolution(args: argparse.Namespace) -> tuple[DiscoveryError | None, 
         with closing(resolver.service):
             found = resolver.resolve(flags.names(args), flags.options(args))
     except DiscoveryError as error:
-        return error, [*listener.lines, ReportLine("error", "result", str(error))]
+        return error, [*listener.lines, ReportLine("error", "result", output.explain(error))]
     fallback = [_check_fallback(args, found)] if found.origin == "service" and found.ordered else []
     worker = [_check_worker(args)] if found.hosts else []
     return None, [*listener.lines, _result(found), *fallback, *worker]
@@ -372,7 +372,7 @@ def _counted(items: Sequence[object], noun: str) -> str:
 
 def _without_secrets(line: ReportLine, secrets: Sequence[str]) -> ReportLine:
     """Hide tokens and passwords. Errors quote variables and replies, which may contain one by mistake."""
-    return ReportLine(line.level, _hide(line.subject, secrets), _hide(direct.offered(line.detail), secrets))
+    return ReportLine(line.level, _hide(line.subject, secrets), _hide(line.detail, secrets))
 
 
 def _hide(text: str, secrets: Sequence[str]) -> str:

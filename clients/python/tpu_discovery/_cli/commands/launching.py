@@ -19,7 +19,7 @@ from ..._worker.placement import WorkerPlacement, find_tpu, identify
 from ..._worker.search import FoundTpu
 from ..._worker.supervisor import Supervisor, exec_command
 from ..._worker.variables import Launch, LaunchSettings, prepare_launch
-from .. import flags, output
+from .. import flags, output, tables
 
 LOST = 5  # the exit code of Gone
 _GRACE = 30.0
@@ -36,7 +36,7 @@ def _whoami(args: argparse.Namespace) -> int:
     if args.json:
         terminal.show_json(identity)
     else:
-        terminal.show(output.member_lines(identity))
+        terminal.show(tables.member_lines(identity))
     return 0
 
 
