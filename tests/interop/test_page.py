@@ -166,7 +166,7 @@ def test_the_keyboard_reaches_a_tpu_and_copies_a_command(visit, service, emulato
 def test_an_open_tpu_page_follows_it_through_deletion_and_recreation(visit, service, emulator):
     page = visit(service, "/fleet/train")
     emulator.cloud.delete(node_name("train"))
-    expect(page.locator("#why")).to_contain_text("No TPU named 'train'")
+    expect(page.locator("#why")).to_contain_text("No TPU is named 'train'")
     expect(page.locator("main")).not_to_contain_text("192.0.2.")
     emulator.cloud.create(node_name("train"), addresses=["192.0.2.77"])
     expect(page.locator("#workers")).to_contain_text("192.0.2.77")

@@ -19,7 +19,7 @@ from ..history.events import Event, EventFilter, EventType, Gap
 from ..history.file import HistoryUnavailable
 from ..history.recorder import History, Tail
 from ..refresh.refresher import EarlyRefresh, Refresher
-from .parameters import FILTER, Parameters
+from .parameters import FILTER, Parameters, bad_value
 from .problems import problem
 from .revalidation import cache_info
 
@@ -46,7 +46,7 @@ class Cursor(NamedTuple):
     @classmethod
     def parse(cls, text: str) -> "Cursor":
         if not (match := re.fullmatch(r"([0-9a-f]{8})-([0-9]{1,18})-([0-9]{1,12})", text)):
-            raise InvalidRequest(f"after={text[:80]!r} is not valid. Use the `next` of an earlier answer.")
+            raise bad_value("after", text, "the `next` of an earlier answer")
         return cls(match[1], int(match[2]), int(match[3]))
 
     def __str__(self) -> str:
@@ -55,7 +55,9 @@ class Cursor(NamedTuple):
 
 def blueprint(refresher: Refresher) -> Blueprint:
     routes = Blueprint("history", __name__)
-    routes.register_error_handler(HistoryUnavailable, lambda error: problem(503, "unavailable", str(error)))
+    routes.register_error_handler(
+        HistoryUnavailable, lambda error: problem(503, "unavailable", str(error), "history_unavailable")
+    )
     history = refresher.history
 
     @routes.get("/events")
@@ -63,9 +65,7 @@ def blueprint(refresher: Refresher) -> Blueprint:
         params = Parameters(*EVENT_FILTER, "limit", "after", "wait")
         wanted, limit = event_filter(params, history), params.count("limit")
         if limit is not None and not 1 <= limit <= _MOST_EVENTS:
-            raise InvalidRequest(
-                f"limit={limit} is not valid. Use 1 to {_MOST_EVENTS}, and `after` for more."
-            )
+            raise bad_value("limit", str(limit), f"1 to {_MOST_EVENTS}, and `after` for more")
         after = Cursor.parse(text) if (text := params.text("after")) is not None else None
         if after and after.resume > time.time():  # the clock was set back, or is behind another replica's
             after = after._replace(resume=int(time.time()) - _OVERLAP)
@@ -94,7 +94,7 @@ def blueprint(refresher: Refresher) -> Blueprint:
         wanted, by = event_filter(params, history, since="7d"), params.text("by")
         by = "zone" if by is None else by
         if by not in reports.COLUMNS and not re.fullmatch("label=.+", by):
-            raise InvalidRequest(f"by={by[:80]!r} is not valid. Use zone, type, project or label=KEY.")
+            raise bad_value("by", by, "zone, type, project or label=KEY")
         since = _asked_since(params, wanted)
         with history.reading(up_to_now=True) as database:
             groups, whole = reports.report(database, wanted, by)
@@ -120,7 +120,7 @@ def event_filter(params: Parameters, history: History, since: str | None = None)
     if first is not None and last is not None and last < first:
         raise InvalidRequest("until is before since. A time such as 7d counts back from now.")
     if len(params.all("label")) > _MOST_LABELS:
-        raise InvalidRequest(f"label is given too often. Give at most {_MOST_LABELS}.")
+        raise InvalidRequest(f"label is given too often. Give at most {_MOST_LABELS}.", parameter="label")
     return EventFilter(
         since=max(first or 0, now - history.seconds_kept),
         until=math.inf if last is None else last,

@@ -4,7 +4,6 @@ import re
 
 from flask import Blueprint, Response, jsonify
 
-from tpu_discovery import InvalidRequest
 from tpu_discovery._rules.names import check_pool_name
 
 from ..fleet import node_pool as offer
@@ -12,7 +11,7 @@ from ..fleet.node_pool import NodePool
 from ..queries.node_pools import find_pools
 from ..queries.refusals import unchecked_entries
 from ..refresh.refresher import Refresher
-from .parameters import WAITING, Parameters
+from .parameters import WAITING, Parameters, bad_value
 from .revalidation import ask
 
 _CLUSTER = re.compile(r"[A-Za-z0-9_.:/-]{1,512}")
@@ -35,7 +34,7 @@ def blueprint(refresher: Refresher) -> Blueprint:
 def _answer(refresher: Refresher, name: str | None) -> Response:
     cluster = Parameters("cluster", *WAITING).text("cluster")
     if cluster is not None and not _CLUSTER.fullmatch(cluster):
-        raise InvalidRequest(f"cluster={cluster[:80]!r} is not valid. Use [[PROJECT/]LOCATION/]NAME.")
+        raise bad_value("cluster", cluster, "[[PROJECT/]LOCATION/]NAME")
     found = ask(
         refresher, lambda snapshot, now: find_pools(snapshot, now, name, cluster), name and (name, cluster)
     )

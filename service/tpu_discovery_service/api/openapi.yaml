@@ -1131,11 +1131,12 @@ components:
       description: Scopes that could not be read.
       items:
         type: object
-        required: [scope, code, detail]
+        required: [scope, code, cause, detail]
         properties:
           scope: {type: string}
           source: {type: string}
           code: &trouble {type: string, enum: [unavailable, upstream_denied]}
+          cause: &scope_cause {type: string, description: "`still_loading`, `not_fresh`, or else the code."}
           detail: {type: string}
     Scope:
       type: object
@@ -1150,14 +1151,15 @@ components:
         count: *count
         error:
           type: [object, "null"]
-          required: [code, detail]
+          required: [code, cause, detail]
           properties:
             code: *trouble
+            cause: *scope_cause
             detail: {type: string}
     Problem:
       type: object
       description: RFC 9457.
-      required: [type, title, status, code, detail]
+      required: [type, title, status, code, cause, detail]
       properties:
         type: {type: string}
         title: {type: string}
@@ -1166,7 +1168,17 @@ components:
           type: string
           enum: [invalid_request, not_found, ambiguous, unordered, not_ready, unhealthy, replaced, gone,
                  unavailable, upstream_denied, too_many_requests, unauthenticated, forbidden]
-        detail: {type: string, description: The cause and the fix.}
+        cause:
+          type: string
+          description: >-
+            A stable word that is finer than `code`, or else the code. More may be added.
+            400: `unknown_parameter`. 400 or 404: `not_listed`, `unknown_address`. 400 or 409: `no_external_address`.
+            401: `no_token`, `wrong_token`, `token_expired`, `not_yet_valid`, `wrong_issuer`, `wrong_audience`,
+            `unknown_key`, `bad_signature`, `signature_removed`, `bad_claims`.
+            403: `network`, `not_local`, `caller_not_allowed`. 404: `no_route`. 429: `too_many_waiters`, `too_many_checks`.
+            503: `still_loading`, `not_fresh`, `partial_group`, `upstream_denied`, `history_unavailable`, `keys_unavailable`.
+        parameter: {type: string, description: The query parameter at fault.}
+        detail: {type: string, description: "What went wrong and the fix, for people. Its wording may change."}
         name: {type: string, description: The name at fault.}
         state: {type: string}
         health: *text

@@ -15,7 +15,8 @@ from tpu_discovery import __version__
 from ..fleet.listing import ScopeState
 from ..fleet.scope import Kind
 from ..fleet.snapshot import Snapshot
-from ..queries.refusals import why_not_fresh
+from ..identity.verdict import Cause
+from ..queries.refusals import scope_error, why_not_fresh
 from ..refresh.refresher import Refresher
 from ..sources.table import tpu_source_names
 from .parameters import Parameters
@@ -51,11 +52,11 @@ def blueprint(refresher: Refresher, registry: CollectorRegistry, has_keys: Calla
         states = [state for state in states if state.scope.kind not in _SECONDARY_KINDS] or states
         # Anyone may ask this, so it names no project or issuer.
         if not any(state.loaded for state in states):
-            return problem(
-                503, why_not_fresh(states[0])[0], "No listing has loaded yet. /scopes and the log say why."
-            )
+            why, detail = why_not_fresh(states[0]), "No listing has loaded yet. /scopes and the log say why."
+            return problem(503, why.code, detail, why.cause)
         if not has_keys():
-            return problem(503, "unavailable", "An --identity has no signing keys. The log says why.")
+            detail = "An --identity has no signing keys. The log says why."
+            return problem(503, "unavailable", detail, Cause.KEYS_UNAVAILABLE)
         return text("ok")
 
     @routes.get("/metrics")
@@ -81,7 +82,6 @@ def openapi_document() -> dict[str, Any]:
 def _describe_scope(snapshot: Snapshot, state: ScopeState, now: float) -> dict[str, object]:
     listing = state.listing
     freshness = snapshot.freshness(state, now)
-    code, detail = why_not_fresh(state)
     return {
         "scope": state.scope.name,
         "source": state.scope.source,
@@ -90,5 +90,5 @@ def _describe_scope(snapshot: Snapshot, state: ScopeState, now: float) -> dict[s
         "freshness": freshness,
         "age": listing and round(now - listing.started, 3),
         "count": listing and listing.count,
-        "error": None if freshness == "fresh" else {"code": code, "detail": detail},
+        "error": None if freshness == "fresh" else scope_error(state),
     }

@@ -43,12 +43,13 @@ class Parameters:
         for name in self._args:
             if name not in known:
                 takes = f"It takes {', '.join(known)}." if known else "It takes none."
-                raise InvalidRequest(f"This route has no parameter {name[:80]!r}. {takes}")
+                detail = f"This route has no parameter {name[:80]!r}. {takes}"
+                raise InvalidRequest(detail, cause="unknown_parameter", parameter=name[:80])
         # The front removes these when they are valid.
         if "wait" in self._args:
-            raise _bad("wait", self.text("wait") or "", f"a number of seconds from 0 to {MAX_WAIT}")
+            raise bad_value("wait", self.text("wait") or "", f"a number of seconds from 0 to {MAX_WAIT}")
         if "fresh" in self._args:
-            raise _bad("fresh", self.text("fresh") or "", "true or false")
+            raise bad_value("fresh", self.text("fresh") or "", "true or false")
 
     def all(self, name: str) -> list[str]:
         return self._args.get(name, [])
@@ -56,19 +57,19 @@ class Parameters:
     def text(self, name: str) -> str | None:
         values = self._args.get(name)
         if values and len(values) > 1:
-            raise InvalidRequest(f"{name} is given {len(values)} times. Give it once.")
+            raise InvalidRequest(f"{name} is given {len(values)} times. Give it once.", parameter=name)
         return values[0] if values else None
 
     def word(self, name: str) -> str | None:
         value = self.text(name)
         if value is not None and not (is_project if name == "project" else is_name)(value):
-            raise _bad(name, value, "letters, digits and _ . ~ + % -, or leave it out")
+            raise bad_value(name, value, "letters, digits and _ . ~ + % -, or leave it out")
         return value
 
     def choice(self, name: str, choices: Collection[str]) -> str | None:
         value = self.text(name)
         if value is not None and value not in choices:
-            raise _bad(name, value, " or ".join(choices))
+            raise bad_value(name, value, " or ".join(choices))
         return value
 
     def members(self, name: str, choices: Collection[E]) -> frozenset[E]:
@@ -76,7 +77,7 @@ class Parameters:
         values = [value for given in self.all(name) for value in given.split(",")]
         for value in values:
             if value not in choices:
-                raise _bad(name, value, " or ".join(choices))
+                raise bad_value(name, value, " or ".join(choices))
         return frozenset(choice for choice in choices if choice in values)
 
     def port(self, name: str) -> int | None:
@@ -84,18 +85,18 @@ class Parameters:
         try:
             return None if value is None else parse_port(value)
         except ValueError:
-            raise _bad(name, value or "", "a whole number from 1 to 65535") from None
+            raise bad_value(name, value or "", "a whole number from 1 to 65535") from None
 
     def count(self, name: str) -> int | None:
         value = self.text(name)
         if value is not None and not (value.isascii() and value.isdigit() and len(value) <= 9):
-            raise _bad(name, value, "a whole number with no sign")
+            raise bad_value(name, value, "a whole number with no sign")
         return None if value is None else int(value)
 
     def seconds(self, name: str) -> float | None:
         value = self.text(name)
         if value is not None and not re.fullmatch(SECONDS, value):
-            raise _bad(name, value, "a number of seconds, such as 10 or 0.5")
+            raise bad_value(name, value, "a number of seconds, such as 10 or 0.5")
         return None if value is None else float(value)
 
     def time(self, name: str, now: float, default: str | None = None) -> float | None:
@@ -110,14 +111,17 @@ class Parameters:
             seconds = moment.replace(tzinfo=moment.tzinfo or UTC).astimezone(UTC).timestamp()
             return min(max(0, seconds), _LAST_SECOND)
         except (ValueError, OverflowError):
-            raise _bad(
+            raise bad_value(
                 name, value, "a time such as 2026-01-02T03:04:05Z, or 90m, 1h or 7d for so long ago"
             ) from None
 
     def names(self) -> frozenset[str]:
         """Given as a comma list in `name`, or by repeating it."""
         given = [name for each in self.all("name") for name in each.split(",")]
-        return frozenset(check_names(list(dict.fromkeys(given))) if given else ())
+        try:
+            return frozenset(check_names(list(dict.fromkeys(given))) if given else ())
+        except InvalidRequest as error:
+            raise InvalidRequest(str(error), parameter="name") from None
 
     def place(self) -> Place:
         self.choice("source", tpu_source_names())
@@ -150,9 +154,9 @@ class Parameters:
 def _label(text: str) -> tuple[str, str]:
     key, equals, value = text.partition("=")
     if not (key and equals):
-        raise _bad("label", text, "KEY=VALUE")
+        raise bad_value("label", text, "KEY=VALUE")
     return key, value
 
 
-def _bad(name: str, value: str, expected: str) -> InvalidRequest:
-    return InvalidRequest(f"{name}={value[:80]!r} is not valid. Use {expected}.")
+def bad_value(name: str, value: str, expected: str) -> InvalidRequest:
+    return InvalidRequest(f"{name}={value[:80]!r} is not valid. Use {expected}.", parameter=name)

@@ -45,8 +45,8 @@ def handle_errors(app: Flask) -> None:
     app.register_error_handler(HTTPException, _from_flask)
 
 
-def problem(status: int, code: str, detail: str, **members: object) -> Response:
-    return Response(problem_body(status, code, detail, **members), status, content_type=PROBLEM_TYPE)
+def problem(status: int, code: str, detail: str, cause: str | None = None) -> Response:
+    return Response(problem_body(status, code, detail, cause), status, content_type=PROBLEM_TYPE)
 
 
 def explain(error: Refused) -> tuple[int, str, dict[str, object]]:
@@ -58,18 +58,19 @@ def explain(error: Refused) -> tuple[int, str, dict[str, object]]:
         members["near_matches"] = near = _near_matches(refusal.name, error.states)
         if near:
             detail += f" Did you mean {' or '.join(near)}?"
-    return _STATUS[refusal.code], detail, members
+    return _STATUS[refusal.code], f"{detail} {refusal.postscript}".strip(), members
 
 
 def rendered(error: Refused | InvalidRequest, retry_after: str) -> tuple[int, Headers, bytes]:
     """Return the error's status, headers and body. This works outside a Flask request."""
     headers: Headers = (("Content-Type", PROBLEM_TYPE),)
     if isinstance(error, InvalidRequest):
-        return 400, headers, problem_body(400, "invalid_request", str(error))
+        at_fault = {"parameter": error.parameter} if error.parameter else {}
+        return 400, headers, problem_body(400, "invalid_request", str(error), error.cause, **at_fault)
     status, detail, members = explain(error)
     if error.refusal.code in _WORTH_RETRYING:
         headers += (("Retry-After", retry_after),)
-    return status, headers, problem_body(status, error.refusal.code, detail, **members)
+    return status, headers, problem_body(status, error.refusal.code, detail, error.refusal.cause, **members)
 
 
 def _refused(error: Refused | InvalidRequest) -> Response:
@@ -96,7 +97,7 @@ def _near_matches(name: str, states: Sequence[ScopeState]) -> list[str]:
 
 
 def _no_route(prefix: str, path: str) -> str:
-    """Clients tell this from "no such TPU" by its first words."""
+    """Released clients tell this from "no such TPU" by its first words."""
     ways = f"Try {prefix}/tpus/NAME/master; {prefix}/openapi.json lists them all."
     if prefix and path.startswith(f"{OUTSIDE_PREFIX}/"):
         return f"There is no route outside {prefix}/ (--path-prefix), and a proxy must not strip it. {ways}"
@@ -112,7 +113,7 @@ def _from_flask(error: HTTPException) -> Response:
         )
         return problem(400, "invalid_request", detail)
     if isinstance(error, NotFound):
-        return problem(404, "not_found", _no_route(prefix, request.path))
+        return problem(404, "not_found", _no_route(prefix, request.path), "no_route")
     if isinstance(error, MethodNotAllowed):
         response = problem(405, "invalid_request", "The service only reads. Use GET.")
         response.headers["Allow"] = "GET, HEAD"

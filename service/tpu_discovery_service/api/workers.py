@@ -25,7 +25,7 @@ from ..queries import refusals
 from ..queries.result import Result
 from ..queries.whoami import whoami
 from ..refresh.refresher import Refresher
-from .parameters import ADDRESS_OPTIONS, PLACE, WAITING, Parameters
+from .parameters import ADDRESS_OPTIONS, PLACE, WAITING, Parameters, bad_value
 from .problems import RETRY_AFTER, Refused, rendered
 from .revalidation import Query, ask, cache_info
 from .tpus import AddressQueries
@@ -57,7 +57,9 @@ def blueprint(refresher: Refresher, queries: AddressQueries) -> Blueprint:
         params = Parameters(*PLACE, *ADDRESS_OPTIONS, "framework", *PER_HOST, "format", *_PORTS)
         framework = params.choice("framework", frameworks.FRAMEWORKS)
         if framework is None:
-            raise InvalidRequest(f"Give framework={' or '.join(frameworks.FRAMEWORKS)}.")
+            raise InvalidRequest(
+                f"Give framework={' or '.join(frameworks.FRAMEWORKS)}.", parameter="framework"
+            )
         form = params.choice("format", ("json", "shell"))
         ports = {option: params.port(option) for option in _PORTS}
         _for_each_host(PER_HOST, _refuse_bad_parameters)  # used if the TPU does not resolve
@@ -154,14 +156,17 @@ class _Variables:
             own.transient = True  # a new pod may ask before it is listed
             raise InvalidRequest(
                 f"No worker of this TPU has the address {' or '.join(addresses)}. Give rank, from 0 to "
-                f"{self._workers - 1}; or behind NAT or a proxy, the host's own address as ip."
+                f"{self._workers - 1}; or behind NAT or a proxy, the host's own address as ip.",
+                cause="unknown_address",
             )
         return min(ranks, default=0)
 
 
 def _addresses(texts: list[str]) -> list[str]:
     if len(texts) > _MOST_ADDRESSES:
-        raise InvalidRequest(f"ip is given {len(texts)} times. Give at most {_MOST_ADDRESSES} addresses.")
+        raise InvalidRequest(
+            f"ip is given {len(texts)} times. Give at most {_MOST_ADDRESSES} addresses.", parameter="ip"
+        )
     return list(dict.fromkeys(map(_address, texts)))
 
 
@@ -171,5 +176,5 @@ def _address(text: str) -> str:
     try:
         address = ipaddress.ip_address(text)
     except ValueError:
-        raise InvalidRequest(f"ip={text[:80]!r} is not valid. Use an IPv4 or IPv6 address.") from None
+        raise bad_value("ip", text, "an IPv4 or IPv6 address") from None
     return str(getattr(address, "ipv4_mapped", None) or address)

@@ -130,8 +130,7 @@ def _load_fleet(cloud: Cloud, paths: Iterable[Path]) -> None:
         try:
             entries = read_entries(path)
         except SourceError as error:
-            # The reader's messages name the flag of `serve`.
-            raise InvalidRequest(str(error).replace("repeat --inventory", "repeat --fleet")) from error
+            raise InvalidRequest(str(error)) from error
         for entry in entries:
             place = f"{path}, {entry.where}"
             try:

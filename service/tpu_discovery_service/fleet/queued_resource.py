@@ -26,6 +26,11 @@ DEAD = frozenset({"FAILED", "SUSPENDED"})
 _ENDED = DEAD | {"SUSPENDING", "DELETING"}
 
 
+def queued_as(name: str | None) -> str:
+    """The `reason` of a TPU that only waits for its request."""
+    return f"queued as {name}"
+
+
 def is_stockout(code: int, message: str, *, reserved: bool = True) -> bool:
     """Whether Google says that the zone is out of TPUs. An opaque internal error does not count.
 
@@ -93,7 +98,7 @@ class QueuedResource:
             return {"USER": "suspended by a user", "SERVICE": "suspended by Google"}.get(self.initiator or "")
         if self.state == "ACTIVE":
             return f"its node {tpu.name} is not listed"
-        return self.error_message or (None if self.ended else f"queued as {self.name}")
+        return self.error_message or (None if self.ended else queued_as(self.name))
 
     def _advice(self, tpu: Tpu) -> str | None:
         if self.state == "DELETING":

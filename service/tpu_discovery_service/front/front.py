@@ -122,7 +122,7 @@ class Front:
         elif len(self._held) >= self._max_waiters:
             request.connection = CLOSE  # frees its descriptor
             detail = f"{self._max_waiters} requests are waiting already. Try again, or raise --max-waiters."
-            self._finish(pending, too_many(detail))
+            self._finish(pending, too_many(detail, "too_many_waiters"))
         else:
             self._held.add(pending)
             self._hold(pending, response)
@@ -294,10 +294,10 @@ def _keeps_waiting(request: Request, response: Response) -> bool:
 
 def _not_fresh(response: Response) -> Response:
     detail = (
-        "No new listing came in time; /scopes shows whether upstream is failing. "
+        "No new listing came in time; upstream may be slow or failing. "
         "Allow longer with wait=SECONDS, or leave out fresh=true to get the last listing's answer."
     )
-    return problem(503, "unavailable", detail, ("Retry-After", "1"), route=response.route)
+    return problem(503, "unavailable", detail, ("Retry-After", "1"), cause="not_fresh", route=response.route)
 
 
 def _internal_error() -> Response:

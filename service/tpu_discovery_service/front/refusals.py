@@ -26,7 +26,7 @@ _WORDS = {
     Cause.SIGNATURE_REMOVED: (
         401, "Cloud Run removed the token's signature. Send the token in X-Serverless-Authorization too."),
     Cause.BAD_CLAIMS: (401, "The token is malformed, or lacks exp, iss, aud or sub. Send an ID token."),
-    Cause.EXPIRED: (
+    Cause.EXPIRED: (  # released clients read the first sentence
         401, "The token has expired. "
              "Renew it with TPU_DISCOVERY_CLIENT_TOKEN_FILE or TPU_DISCOVERY_TOKEN_COMMAND."),
     Cause.NOT_YET_VALID: (401, "The token is not valid yet. Check the clocks of its issuer and the service."),
@@ -57,8 +57,9 @@ class Refusals:
         for cause, (status, detail) in _WORDS.items():
             headers = challenges if status == 401 else [] if status == 403 else [_RETRY]
             usual = cause is Cause.NETWORK or (passwords and cause in (Cause.NO_TOKEN, Cause.WRONG_TOKEN))
+            word = "token_expired" if cause is Cause.EXPIRED else cause  # alone, "expired" might be a listing
             self._forms[cause] = _Forms(
-                problem(status, _CODES[status], detail, *headers),
+                problem(status, _CODES[status], detail, *headers, cause=word),
                 refusal_page(status, *headers, detail=None if usual else detail),
             )
 

@@ -181,18 +181,24 @@ def json_body(document: object) -> bytes:
     return f"{_JSON.encode(document)}\n".encode()
 
 
-def problem_body(status: int, code: str, detail: str, **members: object) -> bytes:
-    """An RFC 9457 error."""
-    title = responses[status]
-    fields = {"type": "about:blank", "title": title, "status": status, "code": code, "detail": detail}
-    return json_body(fields | members)
+def problem_body(status: int, code: str, detail: str, cause: str | None, **members: object) -> bytes:
+    """An RFC 9457 error. With no finer `cause`, that member repeats the code."""
+    fields = {"type": "about:blank", "title": responses[status], "status": status, "code": code}
+    return json_body(fields | {"cause": cause or code, "detail": detail} | members)
 
 
-def problem(status: int, code: str, detail: str, *headers: tuple[str, str], route: str = "none") -> Response:
+def problem(
+    status: int,
+    code: str,
+    detail: str,
+    *headers: tuple[str, str],
+    cause: str | None = None,
+    route: str = "none",
+) -> Response:
     """An error response that the front makes without Flask."""
-    body = problem_body(status, code, detail)
+    body = problem_body(status, code, detail, cause)
     return Response(status, (("Content-Type", PROBLEM_TYPE), *headers), body, CacheInfo(route=route))
 
 
-def too_many(detail: str) -> Response:
-    return problem(429, "too_many_requests", detail, ("Retry-After", "5"))
+def too_many(detail: str, cause: str | None = None) -> Response:
+    return problem(429, "too_many_requests", detail, ("Retry-After", "5"), cause=cause)

@@ -1,7 +1,7 @@
 """Lists node pools, or looks one up by name."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from ..fleet.listing import ScopeState
 from ..fleet.node_pool import NodePool
@@ -31,7 +31,7 @@ def _all(snapshot: Snapshot, now: float, states: Sequence[ScopeState]) -> Result
     pools = sorted((pool for state in readable for pool in _pools(state)), key=lambda p: (p.name, p.cluster))
     blocking, _ = split_failures(unchecked, readable)
     if blocking and not pools:
-        return Result(_unreadable("Cannot list the node pools", blocking))
+        return Result(refusals.unreadable(None, blocking, "Cannot list the node pools"))
     content = (
         tuple(state.listing and state.listing.digest for state in readable),
         tuple((state.scope, refusals.why_not_fresh(state)) for state in unchecked),
@@ -49,7 +49,9 @@ def _one(snapshot: Snapshot, now: float, name: str, states: Sequence[ScopeState]
         return Result(Pools([found[0][1]]), found[0][1], holders)
     fresh, blocking, ignorable = snapshot.split_for_not_found(states, now)
     if blocking:
-        refusal = _unreadable(f"Cannot tell where the node pool {name!r} is", holders or blocking)
+        refusal = refusals.unreadable(
+            None, holders or blocking, f"Cannot tell where the node pool {name!r} is"
+        )
     else:
         refusal = _not_found(name, fresh, ignorable)
     readable = [state for state in states if snapshot.usable(state, now)]
@@ -67,33 +69,25 @@ def _spellings(cluster: str) -> tuple[str, ...]:
 
 def _not_listed(cluster: str | None, every: Sequence[ScopeState]) -> Refusal:
     if not every:
-        detail = "This service lists no node pools. Start it with --gke-cluster LOCATION/NAME."
+        detail = "No node pools are listed. Start the service with --gke-cluster LOCATION/NAME."
     else:
-        detail = f"This service lists {_names(every)}, but not {cluster!r}. Add it with --gke-cluster."
-    return Refusal(Code.NOT_FOUND, detail)
+        detail = f"The cluster {cluster!r} is not listed. Add it with --gke-cluster. Listed: {_names(every)}."
+    return Refusal(Code.NOT_FOUND, detail, cause=refusals.NOT_LISTED)
 
 
 def _not_found(name: str, checked: Sequence[ScopeState], unchecked: Sequence[ScopeState]) -> Refusal:
-    detail = f"No node pool named {name!r} is in {_names(checked)}."
-    if unchecked:
-        detail += f" {_names(unchecked)} cannot be read, and was not checked."
-    members = (
-        ("scopes", tuple(state.scope.name for state in checked)),
-        ("unchecked", refusals.unchecked_entries(unchecked)),
+    detail = f"No node pool is named {name!r}. Check the name and the cluster."
+    members, postscript = (
+        refusals.scope_members(checked, unchecked),
+        refusals.where_searched(checked, unchecked),
     )
-    return Refusal(Code.NOT_FOUND, f"{detail} Check the name; /node-pools lists them all.", name, members)
+    return Refusal(Code.NOT_FOUND, detail, name, members, postscript=postscript)
 
 
 def _ambiguous(name: str, holders: Sequence[ScopeState]) -> Refusal:
-    detail = f"A node pool named {name!r} is in each of {_names(holders)}. Narrow the request by cluster."
+    detail = f"A node pool named {name!r} is in several clusters. Name one of {_names(holders)}."
     candidates = tuple({"name": name, "cluster": state.scope.name} for state in holders)
     return Refusal(Code.AMBIGUOUS, detail, name, (("candidates", candidates),))
-
-
-def _unreadable(subject: str, states: Sequence[ScopeState]) -> Refusal:
-    """The refusal for unreadable scopes, reworded for node pools."""
-    refusal = refusals.unreadable(None, states)
-    return replace(refusal, detail=f"{subject}: {refusal.detail.partition(': ')[2]}")
 
 
 def _names(states: Sequence[ScopeState]) -> str:

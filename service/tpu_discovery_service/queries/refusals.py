@@ -8,6 +8,10 @@ from ..fleet.scope import Place
 from ..fleet.tpu import Status, Tpu
 from .result import Code, Refusal
 
+NOT_LISTED = "not_listed"
+_NOT_FRESH = "not_fresh"
+
+_WIDEN = "Check the project, zone, namespace and source."
 _NARROW = "Narrow the request by project, zone, namespace or source."
 _MOST_NAMED = 8  # scopes or places in one sentence; the JSON members have them all
 
@@ -19,29 +23,27 @@ def not_found(
     unchecked: Sequence[ScopeState],
     unused_sources: Sequence[str],
 ) -> Refusal:
-    where = f" with {_describe_place(place)}" if place != Place() else ""
-    detail = f"No TPU named {name!r}{where} is in {_scope_names(checked)}."
-    if not checked:
-        detail = f"This service lists no TPUs{where}, so it does not know {name!r}."
-    if unchecked:
-        detail += f" {_scope_names(unchecked)} cannot be read, and was not checked."
-    if unused_sources:
-        detail += f" Sources that are off: {', '.join(unused_sources)}."
-    detail += " Check the name, project and zone; /scopes shows what is listed."
-    return Refusal(Code.NOT_FOUND, detail, name, _scope_members(checked, unchecked))
+    if checked:
+        detail, cause = f"No TPU{_with(place)} is named {name!r}.", None
+    else:
+        detail, cause = f"No source lists TPUs{_with(place)}, so {name!r} is not known.", NOT_LISTED
+    off = f"Sources that are off: {', '.join(unused_sources)}." if unused_sources else ""
+    fix = "Check the name, project and zone." if checked else _WIDEN
+    postscript = " ".join(filter(None, (fix, where_searched(checked, unchecked), off)))
+    return Refusal(Code.NOT_FOUND, detail, name, scope_members(checked, unchecked), cause, postscript)
 
 
 def unlisted(place: Place) -> Refusal:
-    where = f" with {_describe_place(place)}" if place != Place() else ""
-    return Refusal(Code.INVALID_REQUEST, f"This service lists no TPUs{where}. /scopes shows what is listed.")
+    return Refusal(Code.INVALID_REQUEST, f"No source lists TPUs{_with(place)}. {_WIDEN}", cause=NOT_LISTED)
 
 
 def only_in_file(name: str, record: ScopeState, live: ScopeState) -> Refusal:
     detail = (
-        f"{name!r} is in {record.scope.name}, but {live.scope.name} overrides that file, and has no match "
-        "for this request. If the API cannot see this TPU, give it a bare name that the API has never listed."
+        f"{name!r} is only in a file, and the API overrides that file. If the API cannot see this TPU, give "
+        "it a bare name that the API has never listed."
     )
-    return Refusal(Code.NOT_FOUND, detail, name, _scope_members([live], []))
+    postscript = f"It is in {record.scope.name}, but {live.scope.name} has no match for this request."
+    return Refusal(Code.NOT_FOUND, detail, name, scope_members([live], []), postscript=postscript)
 
 
 def maybe_elsewhere(gone: Refusal, states: Sequence[ScopeState]) -> Refusal:
@@ -49,22 +51,22 @@ def maybe_elsewhere(gone: Refusal, states: Sequence[ScopeState]) -> Refusal:
     return replace(gone, detail=detail, members=(*gone.members, ("unchecked", unchecked_entries(states))))
 
 
-def unreadable(name: str | None, states: Sequence[ScopeState]) -> Refusal:
+def unreadable(name: str | None, states: Sequence[ScopeState], effect: str | None = None) -> Refusal:
     denied = all(state.failure and state.failure.denied for state in states)
-    subject = f"Cannot tell where {name!r} is" if name else "Cannot list the TPUs"
-    first = states[0]
-    detail = f"{subject}: {first.scope.name} cannot be read. {why_not_fresh(first)[1]}"
-    if others := states[1:]:
-        detail += f" Nor can {_scope_names(others)}; /scopes says why."
+    first, others = why_not_fresh(states[0]), states[1:]
+    effect = effect or (f"Cannot tell where {name!r} is" if name else "Cannot list the TPUs")
+    detail = f"{first.detail} {effect}: {states[0].scope.name} cannot be read."
+    if others:
+        detail += f" Nor can {_scope_names(others)}."
     code = Code.UPSTREAM_DENIED if denied else Code.UNAVAILABLE
-    return Refusal(code, detail, name, (("unchecked", unchecked_entries(states)),))
+    return Refusal(code, detail, name, (("unchecked", unchecked_entries(states)),), first.cause)
 
 
 def too_old(name: str, max_age: float) -> Refusal:
     detail = (
         f"The listing with {name!r} is older than max_age={max_age:g}. Try again, or allow a greater age."
     )
-    return Refusal(Code.UNAVAILABLE, detail, name)
+    return Refusal(Code.UNAVAILABLE, detail, name, cause=_NOT_FRESH)
 
 
 def ambiguous(name: str, tpus: Sequence[Tpu]) -> Refusal:
@@ -108,10 +110,10 @@ def rank_unknown(tpu: Tpu, other: Tpu) -> Refusal:
 def group_unknown(tpu: Tpu) -> Refusal:
     job = repr(tpu.group) if tpu.group else "a multislice job"
     detail = (
-        f"{tpu.name!r} is one slice of {job}, and the service cannot see all of its slices, so their"
-        " number and ranks are not known. Give the slices' names as a list, or see /scopes."
+        f"{tpu.name!r} is one slice of {job}, whose slices are not all listed, so their"
+        " number and ranks are not known. Give the slices' names as a list."
     )
-    return Refusal(Code.UNAVAILABLE, detail, tpu.name)
+    return Refusal(Code.UNAVAILABLE, detail, tpu.name, cause="partial_group")
 
 
 def unordered(tpu: Tpu) -> Refusal:
@@ -126,7 +128,7 @@ def unordered(tpu: Tpu) -> Refusal:
 
 def no_worker(address: str) -> Refusal:
     detail = f"No worker has the address {address}. If that is a proxy's or a NAT's, give the host's as ?ip=."
-    return Refusal(Code.NOT_FOUND, detail)
+    return Refusal(Code.NOT_FOUND, detail, cause="unknown_address")
 
 
 def by_status(tpu: Tpu) -> Refusal:
@@ -156,24 +158,42 @@ def replaced(name: str, tpu: Tpu, wanted: str, actual: str) -> Refusal:
 def no_external_address(tpu: Tpu) -> Refusal:
     # A TPU that is still starting may yet get one; a ready one will not.
     code = Code.NOT_READY if tpu.status is Status.NOT_READY else Code.INVALID_REQUEST
-    return _about(tpu, code, "has a worker with no external address. Leave out network=external.")
+    refusal = _about(tpu, code, "has a worker with no external address. Leave out network=external.")
+    return replace(refusal, members=(*refusal.members, ("parameter", "network")), cause="no_external_address")
 
 
-def why_not_fresh(state: ScopeState) -> tuple[Code, str]:
+def why_not_fresh(state: ScopeState) -> Refusal:
     """Why a scope has no fresh listing."""
     if state.failure:
-        return Code.UPSTREAM_DENIED if state.failure.denied else Code.UNAVAILABLE, state.failure.detail
+        code = Code.UPSTREAM_DENIED if state.failure.denied else Code.UNAVAILABLE
+        return Refusal(code, state.failure.detail)
     if state.listing:
-        return Code.UNAVAILABLE, "Its refresh is overdue. Try again, or check the service's log."
-    return Code.UNAVAILABLE, "Its first listing is still loading. Try again in a moment."
+        return Refusal(Code.UNAVAILABLE, "The refresh is overdue. Try again in a moment.", cause=_NOT_FRESH)
+    detail = "The first listing is still loading. Allow it more time."
+    return Refusal(Code.UNAVAILABLE, detail, cause="still_loading")
+
+
+def scope_error(state: ScopeState) -> dict[str, str]:
+    why = why_not_fresh(state)
+    return {"code": why.code, "cause": why.cause or why.code, "detail": why.detail}
 
 
 def unchecked_entries(states: Iterable[ScopeState]) -> tuple[dict[str, str], ...]:
-    causes = ((state.scope, *why_not_fresh(state)) for state in states)
     return tuple(
-        {"scope": scope.name, "source": scope.source, "code": code, "detail": detail}
-        for scope, code, detail in causes
+        {"scope": each.scope.name, "source": each.scope.source} | scope_error(each) for each in states
     )
+
+
+def where_searched(checked: Sequence[ScopeState], unchecked: Sequence[ScopeState]) -> str:
+    skipped = f"{_scope_names(unchecked)} cannot be read, and was not checked." if unchecked else ""
+    return f"{skipped} Looked in {_scope_names(checked)}.".strip() if checked else skipped
+
+
+def scope_members(
+    checked: Sequence[ScopeState], unchecked: Sequence[ScopeState]
+) -> tuple[tuple[str, object], ...]:
+    names = tuple(state.scope.name for state in checked)
+    return ("scopes", names), ("unchecked", unchecked_entries(unchecked))
 
 
 def _about(tpu: Tpu, code: Code, words: str) -> Refusal:
@@ -181,17 +201,12 @@ def _about(tpu: Tpu, code: Code, words: str) -> Refusal:
     return Refusal(code, f"{tpu.name!r} {words}", tpu.name, members)
 
 
-def _scope_members(
-    checked: Sequence[ScopeState], unchecked: Sequence[ScopeState]
-) -> tuple[tuple[str, object], ...]:
-    return ("scopes", tuple(state.scope.name for state in checked)), (
-        "unchecked",
-        unchecked_entries(unchecked),
-    )
-
-
 def _candidate(tpu: Tpu) -> dict[str, object]:
     return {"name": tpu.name, **asdict(Place.of(tpu)), "status": tpu.status}
+
+
+def _with(place: Place) -> str:
+    return f" with {_describe_place(place)}" if place != Place() else ""
 
 
 def _describe_place(place: Place) -> str:

@@ -39,6 +39,10 @@ class Refusal:
     name: str | None = None
     members: tuple[tuple[str, object], ...] = ()
     """More members for the error's JSON."""
+    cause: str | None = None
+    """A stable word that is finer than the code, if there is one."""
+    postscript: str = ""
+    """The end of the message, such as where the service looked. Suggested names come before it."""
 
     @property
     def transient(self) -> bool:

@@ -44,7 +44,7 @@ class RefreshMetrics:
         self._seconds.labels(whole.scope.name).observe(refresh.seconds)
         # Both series exist from the start, so that the first error shows as an increase.
         for code in (Code.UNAVAILABLE, Code.UPSTREAM_DENIED):
-            failed = whole.failure is not None and why_not_fresh(whole)[0] is code
+            failed = whole.failure is not None and why_not_fresh(whole).code is code
             self._errors.labels(whole.scope.name, code.value).inc(failed)
 
 

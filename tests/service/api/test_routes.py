@@ -143,7 +143,7 @@ def test_a_list_of_names_sums_its_slices(fleet):
         ("trian/master", 404, "not_found", "Did you mean train?"),
         ("absent", 404, "not_found", f"projects/{PROJECT}/locations/-"),
         (f"train?zone={OTHER_ZONE}", 404, "not_found", f"zone={OTHER_ZONE}"),
-        ("train?project=another", 404, "not_found", "lists no TPUs with project=another"),
+        ("train?project=another", 404, "not_found", "No source lists TPUs with project=another"),
         ("train?namespace=default", 404, "not_found", "namespace=default"),
         ("train/mister", 404, "not_found", "no route"),
         ("/master", 400, "invalid_request", "name is empty"),
@@ -184,6 +184,63 @@ def test_errors_name_their_cause(fleet, path, status, code, words):
     assert words in reply.json["detail"]
     assert "\n" not in reply.json["detail"]
     assert reply.headers["Retry-After"] == ("5" if code in ("not_ready", "unhealthy") else None)
+
+
+@pytest.mark.parametrize(
+    ("path", "cause", "parameter"),
+    [
+        ("/nowhere", "no_route", None),
+        ("/tpus/absent", "not_found", None),
+        ("/tpus/lost/master", "gone", None),
+        ("/tpus/a%20b", "invalid_request", None),
+        ("/tpus/train?project=another", "not_listed", None),
+        ("/targets/prometheus?project=another", "not_listed", None),
+        ("/node-pools", "not_listed", None),
+        ("/whoami?ip=192.0.2.250", "unknown_address", None),
+        ("/tpus/train/env?framework=jax&ip=192.0.2.250", "unknown_address", None),
+        ("/tpus/train/master?max_age=0", "not_fresh", None),
+        ("/tpus/train/master?fresh=true&wait=0", "not_fresh", None),
+        ("/tpus/six/master?network=external", "no_external_address", "network"),
+        ("/tpus/train?zoen=a", "unknown_parameter", "zoen"),
+        ("/tpus/train/master?rank=0", "unknown_parameter", "rank"),
+        ("/tpus/train?zone=a&zone=b", "invalid_request", "zone"),
+        ("/tpus/train?wait=soon", "invalid_request", "wait"),
+        ("/tpus/train/master?port=0", "invalid_request", "port"),
+        ("/tpus/train/env", "invalid_request", "framework"),
+        ("/tpus/train/env?framework=jax&rank=x", "invalid_request", "rank"),
+        ("/whoami?ip=x", "invalid_request", "ip"),
+        ("/node-pools?cluster=a%20b", "invalid_request", "cluster"),
+        ("/events?name=a%20b", "invalid_request", "name"),
+        ("/events?limit=0", "invalid_request", "limit"),
+        ("/events?after=x", "invalid_request", "after"),
+        ("/report?by=colour", "invalid_request", "by"),
+    ],
+)
+def test_errors_have_a_cause_and_the_parameter_at_fault(fleet, path, cause, parameter):
+    problem = fleet.get(path).json
+    assert (problem["cause"], problem.get("parameter")) == (cause, parameter)
+
+
+def test_a_scope_says_whether_it_is_loading_or_failing(cloud, rig):
+    def causes():
+        problem, (scope,) = rig.get("/tpus/train").json, rig.get("/scopes").json["scopes"]
+        entries = problem, *problem["unchecked"], scope["error"], rig.get("/readyz").json
+        return {entry["cause"] for entry in entries}
+
+    assert causes() == {"still_loading"}
+    cloud.fail(status=403)
+    rig.refresh()
+    assert causes() == {"upstream_denied"}
+
+
+def test_a_message_leads_with_what_helps_and_ends_with_the_scopes(cloud, fleet):
+    missing = fleet.get("/tpus/trian").json["detail"]
+    assert missing.startswith("No TPU is named 'trian'. Did you mean train? Check the name")
+    cloud.fail(status=503)
+    fleet.now += 301
+    outage = fleet.refresh().get("/tpus/train").json["detail"]
+    assert outage.startswith("The API is down")
+    assert outage.endswith(f"projects/{PROJECT}/locations/- cannot be read.")
 
 
 def test_allow_not_ready_refuses_a_list_too_short_for_the_type(cloud, rig):

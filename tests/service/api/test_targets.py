@@ -126,7 +126,7 @@ def test_a_files_record_of_a_gone_tpu_is_no_target(emulator, cloud, start, tmp_p
 
 @pytest.mark.parametrize("route", ROUTES)
 def test_a_place_that_is_not_listed_is_an_error_and_no_empty_list(rig, route):
-    assert "lists no TPUs with project=other" in rig.get(f"{route}?project=other").json["detail"]
+    assert "No source lists TPUs with project=other" in rig.get(f"{route}?project=other").json["detail"]
 
 
 @pytest.mark.parametrize(

@@ -66,6 +66,12 @@ def test_a_token(guarded, token_file, authorization, status):
     assert guarded(token_file).get(MASTER, headers={"Authorization": authorization}).status == status
 
 
+def test_a_missing_token_and_a_wrong_one_have_their_own_causes(guarded, token_file):
+    rig = guarded(token_file)
+    assert rig.get(MASTER).json["cause"] == "no_token"
+    assert rig.get(MASTER, headers=bearer("third")).json["cause"] == "wrong_token"
+
+
 def test_no_route_or_kept_answer_is_given_without_a_way_in_but_the_open_ones(guarded, token_file):
     rig = guarded(token_file)
     for rule in rig.replica.app.url_map.iter_rules():
@@ -138,7 +144,7 @@ def test_a_bad_line_is_named_but_not_quoted(token_file, caplog):
 def test_an_allowed_network_gets_in_whatever_its_authorization(guarded):
     rig = guarded(networks=["127.0.0.2/31"])
     assert ask_from(rig, "127.0.0.3", headers=bearer("a Google token"))[0] == 200
-    assert rig.get(MASTER).code == "forbidden"
+    assert (rig.get(MASTER).code, rig.get(MASTER).json["cause"]) == ("forbidden", "network")
 
 
 @pytest.mark.parametrize(

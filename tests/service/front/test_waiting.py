@@ -133,6 +133,7 @@ def test_past_the_limit_only_those_who_would_wait_are_refused(emulator, cloud, s
     park(rig, "/tpus/absent?wait=300", count=3)
     reply = rig.get("/tpus/absent?wait=300")
     assert (reply.status, reply.code, reply.headers["Retry-After"]) == (429, "too_many_requests", "5")
+    assert reply.json["cause"] == "too_many_waiters"
     assert rig.get(f"{MASTER}?wait=300").status == 200
 
 

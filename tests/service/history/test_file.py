@@ -214,6 +214,7 @@ def test_a_later_format_is_left_alone(replica, cloud, tmp_path):
         assert rig.refresh().get("/tpus/train/master").status == 200
         refusal = rig.get("/events")
         assert (refusal.status, "format 2" in refusal.json["detail"]) == (503, True)
+        assert refusal.json["cause"] == "history_unavailable"
     assert (tmp_path / "shared" / FILE).read_bytes() == before
 
 

@@ -155,11 +155,13 @@ def test_a_token_with_a_wrong_claim_is_refused_and_counted(guarded, issuer):
         counter = f'refusals_total{{cause="{cause}"}}'
         before, reply = service.metric(counter), service.ask(issuer.token(**claims))
         assert (reply.status, reply.code) == (status, "unauthenticated" if status == 401 else "forbidden")
+        assert reply.json["cause"] == ("token_expired" if cause == "expired" else cause)
         assert service.metric(counter) == before + 1, claims
 
 
 def test_expiry_has_no_leeway(guarded, issuer):
-    assert "expired" in guarded().ask(issuer.token(exp=time.time() - 2)).json["detail"]
+    refusal = guarded().ask(issuer.token(exp=time.time() - 2))
+    assert refusal.json["detail"].startswith("The token has expired")  # released clients read these words
 
 
 def test_only_the_issuers_own_signature_and_algorithm_count(guarded, issuer, other):

@@ -138,8 +138,8 @@ def test_the_deadline_covers_all_pages_together(cloud, api_url):
         (401, None, True, "credentials"),
         (429, None, False, "Raise --refresh"),
         (404, None, False, "Check --project"),
-        (500, None, False, "keeps trying"),
-        (503, None, False, "keeps trying"),
+        (500, None, False, "Try again later"),
+        (503, None, False, "Check the network"),
     ],
 )
 def test_each_error_says_what_to_do(cloud, api_url, status, reason, denied, advice):

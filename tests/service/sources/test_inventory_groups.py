@@ -116,7 +116,7 @@ def test_groups_of_one_name_in_two_projects_stay_apart(from_file):
 def test_a_group_that_may_lack_slices_is_not_said_to_be_unknown(from_file):
     reply = from_file(slices("job-0", "job-2")).get("/tpus/job/hosts")
     assert reply.code == "unavailable"
-    assert "cannot see all of its slices" in reply.json["detail"]
+    assert reply.json["cause"] == "partial_group"
 
 
 def test_a_group_split_over_two_files_does_not_resolve_to_the_first(start, tmp_path):

@@ -249,7 +249,7 @@ def test_a_garbled_listing_replaces_nothing(rig, cloud, how):
         (GET, {"status": 403}, "upstream_denied", "roles/compute.viewer"),
         (LIST, {"reason": "SERVICE_DISABLED"}, "upstream_denied", "enable container.googleapis.com"),
         (LIST, {"status": 404}, "unavailable", "--gke-cluster"),
-        (GET, {"status": 503}, "unavailable", "keeps trying"),
+        (GET, {"status": 503}, "unavailable", "Check the network"),
     ],
 )
 def test_a_failure_names_its_fix(rig, cloud, method, failure, code, advice):

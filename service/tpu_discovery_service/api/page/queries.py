@@ -153,7 +153,7 @@ def _lines(snapshot: Snapshot, now: float, states: Sequence[ScopeState]) -> tupl
 
 
 def _line(state: ScopeState, freshness: str, *, shown: bool) -> ScopeLine:
-    code, words = why_not_fresh(state)
-    denied = code is Code.UPSTREAM_DENIED
+    why = why_not_fresh(state)
+    denied = why.code is Code.UPSTREAM_DENIED
     harmless = freshness == "fresh" or not shown
-    return ScopeLine(state.scope.name, freshness, denied, None if harmless else words)
+    return ScopeLine(state.scope.name, freshness, denied, None if harmless else why.detail)

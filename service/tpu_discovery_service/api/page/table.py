@@ -65,7 +65,7 @@ class TableView:
     def of(cls, params: Parameters) -> Self:
         text = params.text("q") or ""
         if len(text) > LONGEST:
-            raise InvalidRequest(f"q is too long. Give at most {LONGEST} characters.")
+            raise InvalidRequest(f"q is too long. Give at most {LONGEST} characters.", parameter="q")
         return cls(
             q=text,
             status=params.choice("status", PARAMETERS["status"]) or "",

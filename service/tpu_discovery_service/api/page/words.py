@@ -1,5 +1,6 @@
 """How the pages put states and lengths of time."""
 
+from ...fleet.queued_resource import queued_as
 from ...fleet.tpu import Status, Tpu
 from ...history.events import Event
 
@@ -21,7 +22,7 @@ def why(subject: Tpu | Event) -> str:
     state = spaced(state).lower()
     plain = subject.status is Status.READY or state in (said, *_WORKING) or said == "removed"
     plain = plain or (reason or "").lower().startswith(state)
-    if reason == f"queued as {subject.group}":
+    if reason == queued_as(subject.group):
         reason = None
     return ": ".join(filter(None, (None if plain else state, reason)))
 

@@ -22,9 +22,8 @@ from .. import SourceError
 from .endpoint import Endpoint
 from .network import grpc_proxy, unusable_authority_variables
 
-_RETRIED = "The service keeps trying."
-MALFORMED = f"The API's answer was cut off or malformed. {_RETRIED} If it lasts, check the API endpoint."
-TIMED_OUT = f"The API did not answer in time. {_RETRIED} If it lasts, raise --upstream-timeout."
+MALFORMED = "The API's answer was cut off or malformed. If it lasts, check the API endpoint."
+TIMED_OUT = "The API did not answer in time. If it lasts, raise --upstream-timeout."
 
 _LOG_IN = (
     "Run `gcloud auth application-default login`, set GOOGLE_APPLICATION_CREDENTIALS to a key file, "
@@ -175,12 +174,10 @@ def _service_message(found: Diagnosis, call: Call) -> str:
         ErrorKind.QUOTA: over_quota,
         ErrorKind.NOT_FOUND: f"The API has no such resource. Check {where} and the API endpoint.",
         ErrorKind.BAD_REQUEST: f"The API refuses the request. Check {where} and the API endpoint.",
-        ErrorKind.DOWN: (
-            f"The API is down or cannot be reached. {_RETRIED} Check the network and API endpoint."
-        ),
+        ErrorKind.DOWN: "The API is down or cannot be reached. Check the network and API endpoint.",
         ErrorKind.TIMEOUT: TIMED_OUT,
         ErrorKind.MALFORMED: MALFORMED,
-    }.get(found.cause, f"The API fails. {_RETRIED}")
+    }.get(found.cause, "The API fails. Try again later.")
     if not found.message or found.cause in (ErrorKind.DOWN, ErrorKind.TIMEOUT):
         return advice
     return f"{advice} Google says: {_VARYING.sub('', found.message).rstrip('. ')}."

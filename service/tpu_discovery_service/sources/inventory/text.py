@@ -20,7 +20,7 @@ _LISTING = "the output of `gcloud compute tpus tpu-vm list --zone ZONE --format=
 SAVE_AGAIN = f"Save {_LISTING}."
 OR_SAVE_AGAIN = f"Or save {_LISTING}."
 SAVE_INSTANCES_AGAIN = "Save the whole output of `gcloud compute instances list --format=json`."
-SPLIT = "Split it, and repeat --inventory."
+SPLIT = "Split it, and repeat its flag for each part."
 
 _COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _CHUNK = re.compile(r".{1,65536}+[^\x1b]*+", re.DOTALL)
