@@ -1,6 +1,8 @@
 """The client package alone, in processes that see no other package."""
 
+import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -166,3 +168,34 @@ def test_ctrl_c_is_quiet(start, serve):
     assert asked.wait(60)
     process.send_signal(signal.SIGINT)
     assert finish(process) == (130, "", "")
+
+
+LOADED = """
+import json, sys
+{}
+ours = {{name: each for name, each in sys.modules.items() if name.startswith("tpu_discovery")}}
+print(json.dumps([sorted(sys.modules), sum(len(open(each.__file__).readlines()) for each in ours.values())]))
+"""
+
+
+def loaded_by(start, code):
+    """The modules that the code loads, and the lines in ours."""
+    status, output, errors = finish(start("-c", LOADED.format(code)))
+    assert status == 0, errors
+    return json.loads(output.splitlines()[-1])
+
+
+def test_a_look_up_loads_little_and_nothing_of_launching_watching_or_the_command_line(start, serve):
+    url = serve(answer()).url
+    modules, lines = loaded_by(start, f"import tpu_discovery; tpu_discovery.Client({url!r}).master('demo')")
+    assert [
+        name for name in modules if re.search(r"\._(cli|watch|worker|jobs)\b|\.terminal|argparse", name)
+    ] == []
+    assert lines < 4000
+
+
+def test_a_command_loads_no_other_command(start, serve):
+    line = ["master", "demo", "--url", serve(answer()).url]
+    modules, _ = loaded_by(start, f"from tpu_discovery._cli import main; assert main({line!r}) == 0")
+    slow = r"\._(watch|worker|jobs)|\.commands\.|importlib\.metadata|urllib\.request"
+    assert [name for name in modules if re.search(slow, name)] == ["tpu_discovery._cli.commands.master"]

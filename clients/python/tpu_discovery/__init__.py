@@ -1,5 +1,7 @@
 """Turn a Cloud TPU's name into its endpoints and ClusterSpec. Start with `Client`."""
 
+import typing as _typing
+
 from ._client import Client
 from ._errors import (
     Ambiguous,
@@ -26,7 +28,9 @@ from ._results import (
 )
 from ._rules.frameworks import Framework
 from ._version import __version__
-from ._watch.events import Events
+
+if _typing.TYPE_CHECKING:
+    from ._watch.events import Events
 
 __all__ = [
     "Ambiguous",
@@ -53,3 +57,16 @@ __all__ = [
     "Worker",
     "__version__",
 ]
+
+if not _typing.TYPE_CHECKING:  # a checker would take any misspelt name for an attribute
+
+    def __getattr__(name: str) -> object:
+        """Load `Events` on first use, since a look-up needs nothing of watching."""
+        if name != "Events":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from ._watch.events import Events
+
+        return Events
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

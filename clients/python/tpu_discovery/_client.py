@@ -1,4 +1,7 @@
-"""The library's public calls. Each checks its arguments, and leaves the work to a subpackage."""
+"""The library's public calls. Each checks its arguments, and leaves the work to a subpackage.
+
+`_watch` and `_worker` are imported by the calls that need them, so that a look-up loads neither.
+"""
 
 from __future__ import annotations
 
@@ -20,18 +23,18 @@ from ._http.options import (
     types_query,
 )
 from ._http.routes import Service
+from ._http.settings import check_token
 from ._resolve.resolver import Listener, Resolver, require_name
 from ._results import Change, Description, EventType, NodePoolList, Resolution, Status, TpuList
 from ._rules.cluster_spec import cluster_spec
 from ._rules.frameworks import Framework
 from ._rules.names import check_pool_name
-from ._watch.changes import watch
-from ._watch.events import Events, subject_query
-from ._worker.placement import identify
-from ._worker.variables import Launch, LaunchSettings, prepare_launch
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
+
+    from ._watch.events import Events
+    from ._worker.variables import Launch, LaunchSettings
 
 
 class Client:
@@ -58,7 +61,7 @@ class Client:
         use_proxy: bool = False,
         ca_file: str | os.PathLike[str] | None = None,
     ) -> None:
-        self._service = Service(url, token, timeout, use_proxy, ca_file)
+        self._service = Service.at(url, check_token(token), timeout, use_proxy, ca_file)
         self._fallback = fallback
 
     def __repr__(self) -> str:
@@ -158,6 +161,8 @@ class Client:
 
         The TPU need not be ready, if every worker has an address. Values that are not known are None.
         """
+        from ._worker.placement import identify
+
         given = Keywords(zone=zone, project=project, namespace=namespace, source=source, order=order)
         return identify(self._resolver(None), name, rank, check_options(given))
 
@@ -179,6 +184,8 @@ class Client:
         coordinator_port  Where rank 0 listens. The default is 8482 for JAX and 29500 for torchrun.
         megascale_port    For traffic between slices. The default is 8081.
         """
+        from ._worker.variables import LaunchSettings
+
         settings = LaunchSettings(framework, coordinator_port, megascale_port)
         return self._prepare_launch(name, rank, settings, options).variables
 
@@ -219,6 +226,8 @@ class Client:
         since  A Resolution or generation that the caller relies on. If the TPU is no longer that one, the
                first change is a loss. The other options are those of `resolve`.
         """
+        from ._watch.changes import watch
+
         place = Keywords(zone=zone, project=project, namespace=namespace, source=source)
         rest = Keywords(network=network, port=port, allow=allow, order=order)
         service = self._service.cancelled_by(cancel)
@@ -267,6 +276,8 @@ class Client:
         types         Such as "preempted", or a list of them. The other filters are those of `list`.
         cancel        As in `resolve`.
         """
+        from ._watch.events import Events, subject_query
+
         place = check_options(Keywords(zone=zone, project=project, namespace=namespace, source=source))
         filters = filter_query({"status": status, "accelerator_type": accelerator_type}, labels)
         query = subject_query(name, place) + period_query(since, until) + types_query(types) + filters
@@ -312,6 +323,8 @@ class Client:
         self, name: str | Sequence[str] | None, rank: int | None, settings: LaunchSettings, keywords: Keywords
     ) -> Launch:
         """Return what `env` does, and the variables to unset, which `tpu_discovery.jax` needs too."""
+        from ._worker.variables import prepare_launch
+
         if unknown := keywords.keys() - Keywords.__annotations__.keys():
             raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
         options = check_options(keywords)

@@ -139,7 +139,7 @@ class Event(TypedDict):
 
 @dataclass(frozen=True)
 class LaunchFacts:
-    """What a launch needs from an answer besides its addresses. A 0.1.0 service sends only the ETag."""
+    """What a launch needs from an answer besides its addresses."""
 
     project: str | None = None
     zone: str | None = None
@@ -179,7 +179,7 @@ class Resolution:
     stale: bool
     _endpoints: tuple[str, ...]
     _slices: tuple[tuple[str, int], ...]
-    _facts: LaunchFacts = _NO_FACTS  # a pickle from 0.1.0 has none
+    _facts: LaunchFacts
 
     def __init__(
         self,

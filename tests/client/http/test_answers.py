@@ -1,6 +1,5 @@
 """What the client makes of the service's answers."""
 
-import base64
 import json
 import pickle
 
@@ -8,17 +7,7 @@ import pytest
 
 import tpu_discovery
 from tests.client.stand_ins import ENDPOINTS, FRESH, STALE, answer, described, listed, problem, reply, tpu
-from tpu_discovery import Client, DiscoveryError, Resolution, Unavailable
-
-# A Resolution, a Change and a NodePoolList, as release 0.1.0 pickled them.
-RELEASED_PICKLE = base64.b64decode(
-    "gASVlgEAAAAAAACMFnRwdV9kaXNjb3ZlcnkuX3Jlc3VsdHOUjApSZXNvbHV0aW9ulJOUKYGUfZQojARuYW1llIwEZGVtb5SMBm1h"
-    "c3RlcpSMFWdycGM6Ly8xOTIuMC4yLjk6ODQ3MJSMBm9yaWdpbpSMB3NlcnZpY2WUjApnZW5lcmF0aW9ulIwCZzGUjANhZ2WUSwKM"
-    "BXN0YWxllImMCl9lbmRwb2ludHOUjA4xOTIuMC4yLjk6ODQ3MJSFlIwHX3NsaWNlc5RoBksBhpSFlHViaACMBkNoYW5nZZSTlCmB"
-    "lE59lCiMBV9sb3N0lIiMCF9vdXRjb21llIwVdHB1X2Rpc2NvdmVyeS5fZXJyb3JzlIwER29uZZSTlIwFTG9zdC6UhZRSlH2UKIwE"
-    "Y29kZZSMBGdvbmWUjAdwcm9ibGVtlH2UdWJ1hpRijBl0cHVfZGlzY292ZXJ5Ll9ub2RlX3Bvb2xzlIwMTm9kZVBvb2xMaXN0lJOU"
-    "KYGUfZRoBYwBYZRzYX2UKIwJdW5jaGVja2VklF2UaA1LAmgOiXVih5Qu"
-)
+from tpu_discovery import Client, DiscoveryError, Unavailable
 
 
 def test_a_resolution_has_the_answer_in_its_order(serve):
@@ -46,15 +35,6 @@ def test_a_resolution_is_a_value(serve):
     assert found == later == pickle.loads(pickle.dumps(found)) != other
     assert len({found, later, other}) == 2
     assert repr(ENDPOINTS) in repr(found)
-
-
-def test_values_that_the_release_pickled_still_load():
-    found, change, pools = pickle.loads(RELEASED_PICKLE)
-    fields = {"name": "demo", "endpoints": ["192.0.2.9:8470"], "slices": [("demo", 1)], "generation": "g1"}
-    assert (found, found.age) == (Resolution(origin="service", **fields), 2)
-    assert (change.status, change.lost, str(change.error)) == ("gone", True, "Lost.")
-    assert (pools, pools.age) == ([{"name": "a"}], 2)
-    assert next(Client().watch("demo", since=found)).status == "unavailable"
 
 
 @pytest.mark.parametrize(
@@ -138,3 +118,20 @@ def test_an_errors_message_is_one_harmless_line(serve):
     with pytest.raises(DiscoveryError) as caught:
         Client(serve(problem(410, "gone", "a\nb\x1b[2J\u202e")).url).resolve("demo")
     assert str(caught.value) == r"a b\x1b[2J\u202e"
+
+
+def test_an_error_has_the_answers_cause_and_parameter_through_a_pickle(serve):
+    refusal = problem(400, "invalid_request", cause="not_listed", parameter="source")
+    with pytest.raises(DiscoveryError) as caught:
+        Client(serve(refusal).url).resolve("demo", source="x")
+    copy = pickle.loads(pickle.dumps(caught.value))
+    assert (copy.code, copy.cause, copy.parameter) == ("invalid_request", "not_listed", "source")
+
+
+def test_an_outage_keeps_the_services_cause_and_leads_with_its_words(serve, dead_url):
+    with pytest.raises(Unavailable, match=r"^Loading\. The service at") as caught:
+        Client(serve(problem(503, "unavailable", "Loading.", cause="still_loading")).url).resolve("demo")
+    assert caught.value.cause == "still_loading"
+    with pytest.raises(Unavailable) as caught:
+        Client(dead_url).resolve("demo")
+    assert caught.value.cause == "unreachable"

@@ -34,7 +34,7 @@ def test_it_is_replaced_only_once(serve):
     script = Script(answer(), hang_up)
     client = Client(serve(script).url)
     client.resolve("demo")
-    with pytest.raises(Unavailable, match="closed the connection"):
+    with pytest.raises(Unavailable, match="closed connection"):
         client.resolve("demo")
     assert script.connections == [0, 0, 1]
 
@@ -44,7 +44,7 @@ def test_it_is_replaced_only_once(serve):
     [
         answer({"Connection": "close"}),
         answer().replace(b"HTTP/1.1", b"HTTP/1.0"),
-        answer() + answer(generation="unasked"),
+        answer() + answer(generation="unasked", padding=" " * 20_000),  # more than one read takes
     ],
     ids=["close", "old", "surplus"],
 )
@@ -53,6 +53,11 @@ def test_a_connection_that_is_not_clean_is_dropped(serve, first):
     client = Client(serve(script).url)
     assert [client.resolve("demo").generation for _ in range(2)] == ["g1", "g1"]
     assert script.connections == [0, 1]
+
+
+def test_a_second_reply_to_one_request_is_not_the_next_reply(serve):
+    client = Client(serve(Script(answer() + answer(generation="unasked"), answer())).url)
+    assert [client.resolve("demo").generation for _ in range(2)] == ["g1", "g1"]
 
 
 def test_bytes_that_arrive_while_idle_are_not_the_next_reply(serve):

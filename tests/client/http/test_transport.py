@@ -7,7 +7,6 @@ import signal
 import socket
 import ssl
 import subprocess
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -35,7 +34,7 @@ def dns(monkeypatch):
     real, names = socket.getaddrinfo, {}
 
     def getaddrinfo(host, port, *positional, **options):
-        if host not in names or options.get("flags"):
+        if host == "127.0.0.1":  # any other name must be in the table, so that none reaches DNS
             return real(host, port, *positional, **options)
         return [real("127.0.0.1", each, type=socket.SOCK_STREAM)[0] for each in names[host]()]
 
@@ -87,7 +86,7 @@ def test_a_call_that_timed_out_hangs_up(serve):
 
 def test_the_timeout_bounds_dns(dns):
     over = threading.Event()
-    dns[b"slow.test"] = lambda: over.wait() and []
+    dns["slow.test"] = lambda: over.wait() and []
     try:
         with pytest.raises(Unavailable, match="DNS timed out"):
             Client("http://slow.test", timeout=0.2).resolve("demo")
@@ -104,14 +103,14 @@ def test_an_unknown_host_is_an_outage(dns):
     def unknown():
         raise socket.gaierror(socket.EAI_NONAME, "no such name")
 
-    dns[b"unknown.test"] = unknown
+    dns["unknown.test"] = unknown
     with pytest.raises(Unavailable, match="no such name"):
         Client("http://unknown.test").resolve("demo")
 
 
 def test_each_address_of_a_host_is_tried(serve, dns, dead_url):
     service = serve(answer())
-    dns[b"service.test"] = lambda: [int(dead_url.rpartition(":")[2]), service.port]
+    dns["service.test"] = lambda: [int(dead_url.rpartition(":")[2]), service.port]
     assert Client("http://service.test").endpoints("demo") == ENDPOINTS
     assert "\r\nHost: service.test\r\n" in service.requests[0]
 
@@ -153,9 +152,9 @@ def test_a_slow_replica_is_still_heard_after_its_turn(serve, then):
 
 
 def test_a_wrong_path_is_no_missing_tpu(serve):
-    refusal = problem(404, "not_found", "There is no route '/v2/tpus/demo/endpoints'.")
+    refusal = problem(404, "not_found", cause="no_route")
     wrong = f"{serve(refusal).url}/v2"
-    with pytest.raises(Unavailable, match="/v2 has no such route: Check the URL"):
+    with pytest.raises(Unavailable, match=r"Check the URL.*/v2 has no such route"):
         Client(wrong).resolve("demo")
     assert Client([wrong, serve(answer()).url]).endpoints("demo") == ENDPOINTS
 
@@ -165,7 +164,8 @@ def test_an_outage_names_every_replica(serve, dead_url):
     with pytest.raises(Unavailable) as caught:
         Client([dead_url, broken.url]).list()
     assert f"{dead_url} cannot be reached" in str(caught.value)
-    assert f"{broken.url} answered 503: Grant the role." in str(caught.value)
+    assert f"{broken.url} answered 503" in str(caught.value)
+    assert str(caught.value).startswith("Grant the role.")
     assert caught.value.code == "upstream_denied"
 
 
@@ -175,20 +175,16 @@ def flood(connection, stop):
         connection.sendall(b" " * 2**20)
 
 
-# Python 3.9 reads a chunk in pieces, so it reaches the end of the reply before the chunk's size matters.
-OR_SHORT = "|cut its reply short" if sys.version_info < (3, 10) else ""
-
-
 @pytest.mark.parametrize(
     ("behaviour", "reason"),
     [
         (answer()[:-1], "cut its reply short"),
         (b"SSH-2.0-server\r\n\r\n", "not in HTTP"),
         (OK + b"X: y\r\n" * 20_000, "not in HTTP"),
-        (OK + b"Content-Length: 2\r\nContent-Length: 3\r\n\r\n{} ", "not in HTTP"),
-        (OK + b"Transfer-Encoding: chunked\r\n\r\n-1\r\n", "not in HTTP" + OR_SHORT),
-        (OK + b"Content-Length: many\r\n\r\n{}", "not in HTTP"),
-        (OK + b"Transfer-Encoding: chunked\r\n\r\nFFFFFFFFFFFFFFFFFF\r\n", "more than 64 MB" + OR_SHORT),
+        (OK + b"Content-Length: 2\r\nContent-Length: 3\r\n\r\n{} ", "not this API"),
+        (OK + b"Transfer-Encoding: chunked\r\n\r\n-1\r\n", "cut its reply short"),
+        (OK + b"Content-Length: many\r\n\r\n{}", "not this API"),
+        (OK + b"Transfer-Encoding: chunked\r\n\r\nFFFFFFFFFFFFFFFFFF\r\n", "cut its reply short"),
         (OK + b"Content-Length: 99999999999\r\n\r\n", "more than 64 MB"),
         (flood, "more than 64 MB"),
     ],
@@ -233,9 +229,11 @@ def test_a_reply_reads_alike_however_it_is_framed_and_split(serve, chunk_size, p
 def test_a_reply_that_is_cut_anywhere_is_no_answer(serve, whole):
     service = serve(b"")
     client = Client(service.url, timeout=30)
-    for size in range(1, len(whole)):
+    for size in range(1, whole.rindex(b"}") + 1):
         service.behaviour = whole[:size]
-        with pytest.raises(Unavailable, match="cut its reply short"):
+        with pytest.raises(
+            Unavailable, match=r"cut its reply short|not in HTTP|not this API|closed connection"
+        ):
             client.resolve("demo")
 
 
@@ -281,7 +279,7 @@ def test_giving_up_on_an_https_request_sends_no_sigpipe(serve, tls, handshake):
 
 def test_the_token_goes_to_no_server_with_a_wrong_certificate(serve, tls, dns, monkeypatch):
     service = serve(answer(), tls)
-    dns[b"other.test"] = lambda: [service.port]
+    dns["other.test"] = lambda: [service.port]
     with pytest.raises(Unavailable, match="CERTIFICATE_VERIFY_FAILED"):
         Client("https://other.test", token="secret", timeout=30).resolve("demo")
     monkeypatch.delenv("SSL_CERT_FILE")
@@ -318,7 +316,7 @@ def test_https_is_tunnelled_through_a_proxy(serve, setenv, tls):
     assert "secret" not in proxy.requests[0]
     assert "Proxy-Authorization" not in service.requests[0]
     proxy.behaviour = reply(407, b"")
-    with pytest.raises(Unavailable, match="proxy that answered 407"):
+    with pytest.raises(Unavailable, match=f"through {proxy.url} .*407"):
         client.resolve("demo")
 
 
@@ -394,7 +392,7 @@ def test_a_long_poll_that_cannot_be_sent_leaves_time_for_the_next_replica(serve,
         over.wait(9)  # far more than this replica's share of the timeout, and less than the poll's 10 s
         return [gone.port]
 
-    dns[b"first.test"] = look_up
+    dns["first.test"] = look_up
     try:
         assert Client(["http://first.test", serve(answer()).url]).endpoints("demo", wait=60) == ENDPOINTS
     finally:

@@ -81,9 +81,9 @@ def test_a_wait_outlasts_a_busy_service_rather_than_fall_back(serve, setenv):
     assert Client(serve(Script(FULL, ready())).url).resolve("demo", wait=60).origin == "service"
 
 
-def test_a_nameless_wait_holds_whoami_or_else_asks_again(serve):
+def test_a_nameless_wait_holds_whoami(serve):
     identity = reply(200, {"name": "demo", "rank": 0})
-    script = Script(refusal(404, "not_found"), problem(400, "invalid_request"), identity, ready())
+    script = Script(refusal(404, "not_found"), identity, ready())
     assert Client(serve(script).url).resolve(wait=60).name == "demo"
     assert ["&wait=" in head for _, head in script.seen[1:3]] == [True, False]
 
@@ -93,14 +93,6 @@ def test_the_wait_command_ends_at_its_timeout_unless_it_is_given_a_wait(serve, c
     slow = serve(Script(CREATING, FULL, ready()))  # which takes a second
     assert cli("wait", "demo", "--timeout", "0.5", "--wait", "60", "--url", slow.url)[0] == 0
     assert cli("wait", "demo", "--timeout", "0")[0] == 2
-
-
-@pytest.mark.parametrize("wait", [None, math.inf])
-def test_a_service_without_fresh_answers_is_passed_over_or_named(serve, wait):
-    old = serve(problem(400, "invalid_request", "This route has no parameter 'fresh'. It takes zone."))
-    with pytest.raises(InvalidRequest, match=r"too old to give fresh answers.*leave out --fresh"):
-        Client(old.url).resolve("demo", fresh=True, wait=wait)
-    assert Client([old.url, serve(ready()).url]).resolve("demo", fresh=True, wait=wait).generation == "g1"
 
 
 def test_a_wait_prefers_any_replica_to_a_stale_one_and_that_to_none(serve, dead_url):

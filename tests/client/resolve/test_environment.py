@@ -224,7 +224,7 @@ def test_fallback_can_be_turned_off(setenv):
 
 def test_the_error_gives_both_causes_and_keeps_the_code(serve):
     service = serve(problem(503, "upstream_denied", "Grant tpu.nodes.list.", unchecked=[]))
-    with pytest.raises(Unavailable, match=r"Grant tpu\.nodes\.list\. No fallback") as caught:
+    with pytest.raises(Unavailable, match=r"Grant tpu\.nodes\.list\. The service .* No fallback") as caught:
         Client(service.url).resolve("demo")
     assert (caught.value.code, caught.value.problem["unchecked"]) == ("upstream_denied", [])
 

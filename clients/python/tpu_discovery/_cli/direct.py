@@ -7,11 +7,13 @@ import contextlib
 import socket
 from collections.abc import Callable
 from dataclasses import replace
+from http.client import HTTPConnection
 from typing import Any, Protocol, TypeVar
 
 from .._errors import DiscoveryError, InvalidRequest, reworded
 from .._http.routes import Service
-from .._http.transport import NoAnswer, Reply
+from .._http.tokens import Tokens
+from .._http.transport import ConnectionPool, NoAnswer, Reply, parse_url
 from .._rules.names import TpuRef, parse_ref
 from . import plugins
 
@@ -40,9 +42,20 @@ class Replica(Protocol):
     def stop(self) -> None: ...
 
 
+class _SocketPairs(ConnectionPool):
+    def __init__(self, replica: Replica) -> None:
+        super().__init__(parse_url(_URL))
+        self._replica = replica
+
+    def connect(self, timeout: float) -> HTTPConnection:
+        connection = HTTPConnection(self.url.host)
+        connection.sock = self._replica.connect()
+        return connection
+
+
 class DirectService(Service):
     def __init__(self, replica: Replica, timeout: float) -> None:
-        super().__init__(_URL, "", timeout, False, None, replica.connect)
+        super().__init__([_SocketPairs(replica)], Tokens(), timeout)
         try:
             replica.start(self.timeout)
         except DiscoveryError as error:

@@ -11,8 +11,7 @@ from .._errors import InvalidRequest
 from .._http.options import NETWORKS, ORDERS, STATUSES, Keywords, Options, check_options, check_timeout
 from .._http.routes import Service
 from .._http.settings import DEFAULT_URL, check_token, token_variables
-from .._http.token_sources import COMMAND
-from .._http.tokens import Tokens
+from .._http.tokens import COMMAND, Tokens
 from .._resolve.resolver import Listener, Resolver
 from .._rules.times import duration
 from .direct import DirectService, Replica
@@ -164,7 +163,7 @@ def service(args: argparse.Namespace) -> Service:
     """Return the service. With --direct, the first call starts it, and waits for its listings."""
     if "replica" in args:
         return DirectService(args.replica, timeout(args))
-    return Service(args.url, tokens(args), timeout(args), args.use_proxy, args.ca_file)
+    return Service.at(args.url, tokens(args), timeout(args), args.use_proxy, args.ca_file)
 
 
 def resolver(args: argparse.Namespace, listener: Listener | None = None) -> Resolver:

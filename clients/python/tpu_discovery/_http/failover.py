@@ -9,16 +9,20 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, TypeVar
 
-from .._errors import Denied, DiscoveryError, InvalidRequest, Unavailable, reworded
+from .._errors import Denied, DiscoveryError, Unavailable, reworded
 from .cancelling import STEP, raise_if_set
-from .tokens import RenewedTokens, Token, Tokens
-from .transport import BaseUrl, NoAnswer, PendingRequest, Replica, Reply
+from .tokens import Token, Tokens
+from .transport import BaseUrl, ConnectionPool, NoAnswer, PendingRequest, Reply
 
 T = TypeVar("T")
 Fresh = Literal["prefer", "insist"]
 
 UNREACHABLE = "unreachable"  # the cause of an outage in which no replica answered
 LONGEST_PREFERENCE = 10.0  # seconds to wait for a fresh answer when an older one would do
+# Many load balancers time out at 30 s. This is also how long a hung replica can go unnoticed.
+LONGEST_HOLD = 25.0
+# A replica that turns stale does not end a long poll. So polls are shorter if there are other replicas.
+_HOLD_AMONG_REPLICAS = 10.0
 # The end of each wait is timed separately. A process that was suspended past its deadline then still gets
 # this long to read a reply that arrived meanwhile.
 _LAST_WAIT = 0.05
@@ -43,15 +47,17 @@ class Replicas:
     that, so that a slow "not found" does not turn into an outage just because there are many replicas.
     """
 
-    tokens = Tokens()  # a pickle from 0.1.0 has its token in each replica's headers
-
-    def __init__(self, replicas: Sequence[Replica], tokens: Tokens) -> None:
+    def __init__(self, replicas: Sequence[ConnectionPool], tokens: Tokens) -> None:
         self.tokens = tokens
         self._replicas = tuple(replicas)
         self._first = 0  # only a hint, so it needs no lock, which `fork` could copy while held
 
     def __len__(self) -> int:
         return len(self._replicas)
+
+    @property
+    def longest_hold(self) -> float:
+        return LONGEST_HOLD if len(self) == 1 else _HOLD_AMONG_REPLICAS
 
     def get(
         self,
@@ -65,7 +71,6 @@ class Replicas:
         """Return or raise what `interpret` makes of the first reply for which it does not raise NoAnswer.
 
         Only the first replica is asked to hold, and the time for which it does so is added to `timeout`.
-        With `cancel`, even a lone request runs in the background, so that this thread is free to leave it.
         Getting a token counts towards `timeout`. After a 401, the call is made once more with a new one.
         """
         began, held, tokens = time.monotonic(), hold.seconds if hold else 0, self.tokens
@@ -74,7 +79,7 @@ class Replicas:
         def read(reply: Reply) -> T:
             nonlocal refused
             refused |= reply.status == 401  # also from a gateway, whose reply is not this API's
-            if reply.status != 401 and isinstance(tokens, RenewedTokens):
+            if reply.status != 401:
                 tokens.accepted()
             return interpret(tokens.hidden_in(reply))
 
@@ -86,7 +91,7 @@ class Replicas:
         try:
             return ask(token, hold)
         except (Denied, Unavailable) as error:
-            if not (refused and token and isinstance(tokens, RenewedTokens)):
+            if not (refused and token):
                 raise _after_slow_token(error, sent - began, timeout) from None
             refusal = error
         deadline += min(held, time.monotonic() - sent)
@@ -128,7 +133,7 @@ class Replicas:
                 target, headers = _path_and_headers(path, hold, fresh, deadline - now, min(timeout, allowed))
                 headers.update(_authorization(replica.url, token))
                 requests.append(current := PendingRequest(replica, target, headers, share, finished.put))
-                current.start(now + share + held, may_block=len(order) == 1 and cancel is None)
+                current.start(now + share + held)
                 for request in _during_turn(current, now + share, held, finished, cancel):
                     try:
                         return self._accept(request, interpret)
@@ -139,7 +144,7 @@ class Replicas:
                         break
                 deadline += min(held, time.monotonic() - now)
                 hold = None
-            errors = {each.replica: failures.get(each) or each.timeout_error(timeout) for each in requests}
+            errors = {each.pool: failures.get(each) or each.timeout_error(timeout) for each in requests}
             raise _outage(errors)
         finally:
             for request in requests:
@@ -166,7 +171,7 @@ class Replicas:
     def _prefer(self, request: PendingRequest) -> None:
         # Other connections are closed: behind a load balancer, a new one may reach a better replica.
         request.keep_alive()
-        self._first = self._replicas.index(request.replica)
+        self._first = self._replicas.index(request.pool)
 
 
 def time_for_fresh(fresh: Fresh, left: float) -> float:
@@ -223,9 +228,8 @@ def _path_and_headers(
     preferences = ["fresh"] if fresh == "prefer" else []
     if fresh:
         preferences.append(f"wait={hold.seconds if hold else time_for_fresh(fresh, max(left, 0)):.3f}")
-    if timeout < 2 and fresh != "insist":
+    elif timeout < 2:
         # The service may take a second over a 404 or 410, and timing out on that would mean falling back.
-        # Of two waits the first counts (RFC 7240), but a service without fresh answers knows only this one.
         preferences.append("wait=0")
     headers = {"Prefer": ", ".join(preferences)} if preferences else {}
     return f"{joined}fresh=true" if fresh == "insist" else path, headers
@@ -249,7 +253,7 @@ def _after_slow_token(error: DiscoveryError, seconds: float, timeout: float) -> 
     )
 
 
-def _outage(failures: dict[Replica, NoAnswer]) -> DiscoveryError:
+def _outage(failures: dict[ConnectionPool, NoAnswer]) -> DiscoveryError:
     """Return the error for a call that no replica answered. It says what happened to each."""
     causes = "; ".join(f"{replica.url} {failure}" for replica, failure in failures.items())
     refusals = [failure.refusal for failure in failures.values() if failure.refusal]
@@ -258,9 +262,4 @@ def _outage(failures: dict[Replica, NoAnswer]) -> DiscoveryError:
         return Unavailable(f"The service at {causes}. {fix}", cause=UNREACHABLE)
     # A 429 wins, since it prevents the fallback: a busy replica may know that those addresses are dead.
     refusal = max(refusals, key=lambda each: each.code == "too_many_requests")
-    detail = f"The service at {causes}: {str(refusal).rstrip('.')}."
-    if isinstance(refusal, Unavailable):
-        return Unavailable(detail, code=refusal.code, problem=refusal.problem)
-    # A request that one replica is too old for is invalid only if they all are.
-    too_old = sum(isinstance(each, InvalidRequest) for each in refusals)
-    return InvalidRequest(detail) if too_old == len(failures) else Unavailable(detail)
+    return reworded(refusal, f"{str(refusal).rstrip('.')}. The service at {causes}.")

@@ -11,19 +11,16 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from .._errors import DiscoveryError, Gone, InvalidRequest, Unavailable, is_pending
+from .._errors import DiscoveryError, Gone, Unavailable, is_pending
+from .._rules.backoff import backoff
 from . import cancelling, responses
-from .failover import LONGEST_PREFERENCE, Fresh, Hold, Replicas, time_for_fresh
+from .failover import LONGEST_HOLD, LONGEST_PREFERENCE, Fresh, Hold, Replicas, time_for_fresh
 from .transport import NoAnswer, Reply
 
 T = TypeVar("T")
 
 STALE = "The service gives only stale answers: it cannot refresh its listing. Its /scopes says why."
 
-# Many load balancers time out at 30 s. This is also how long a hung replica can go unnoticed.
-_LONGEST_HOLD = 25.0
-# A replica that turns stale does not end a long poll. So polls are shorter if there are other replicas.
-_HOLD_AMONG_REPLICAS = 10.0
 _STALE_HOLD = 4.0
 _FIRST_PAUSE = 0.05
 _LONGEST_PAUSE = 4.0
@@ -52,7 +49,7 @@ class Backoff:
     def __init__(self, cancel: threading.Event | None = None) -> None:
         self._cancel = cancel
         self._resume = 0.0
-        self._pause = _FIRST_PAUSE
+        self._doublings = 0
         self._random = random.SystemRandom()  # not the shared generator, which jobs seed alike on every host
 
     def sleep(self, deadline: float = math.inf) -> None:
@@ -60,11 +57,12 @@ class Backoff:
 
     def pause(self, longest: float = _LONGEST_PAUSE) -> None:
         """Delay the next request, by twice as long as the last one."""
-        self._delay(min(self._pause, longest) * self._random.uniform(0.5, 1))
-        self._pause = min(self._pause * 2, max(self._pause, longest))
+        seconds = backoff(self._doublings, _FIRST_PAUSE, longest)
+        self._delay(seconds * self._random.uniform(0.5, 1))
+        self._doublings += seconds < longest
 
     def reset(self) -> None:
-        self._pause = _FIRST_PAUSE
+        self._doublings = 0
 
     def heed(self, reply: Reply) -> None:
         """Delay the next request for as long as a busy service asks."""
@@ -75,10 +73,6 @@ class Backoff:
 
     def _delay(self, seconds: float) -> None:
         self._resume = max(self._resume, time.monotonic() + seconds)
-
-
-def longest_hold(replicas: Replicas) -> float:
-    return _LONGEST_HOLD if len(replicas) == 1 else _HOLD_AMONG_REPLICAS
 
 
 def lasted(hold: Hold | None, sent: float) -> bool:
@@ -134,7 +128,7 @@ class Poll(Generic[T]):
     def next_fresh(self, deadline: float) -> PollResult[T]:
         """Like `next`, but if the answer would end a wait and is not fresh, ask once more for a fresh one."""
         result = self.next(deadline)
-        left = min(deadline - time.monotonic(), _LONGEST_HOLD)
+        left = min(deadline - time.monotonic(), LONGEST_HOLD)
         if left <= 0 or not self._may_be_fresher_later(result):
             return result
         insists = self.fresh == "insist"
@@ -156,13 +150,13 @@ class Poll(Generic[T]):
             return False
         if self.held:  # a load balancer may have passed the poll to a replica that lags
             return result.latest < self._began
-        # A service that answered early either cannot list, or does not know `Prefer: fresh`.
+        # A service that answered early cannot list.
         return time.monotonic() - self._sent >= 0.9 * time_for_fresh(self.fresh, self._timeout)
 
     def _hold(self, left: float) -> Hold | None:
         if self._last is None or self._last.etag is None or left < 0.001:
             return None
-        longest = longest_hold(self._replicas)
+        longest = self._replicas.longest_hold
         # Half of the time left, so that a replica that hangs leaves time to ask another.
         seconds = min(_STALE_HOLD if self._last.stale else longest, left / 2 if left > 1 else left)
         return Hold(self._last.etag, seconds)
@@ -177,10 +171,6 @@ class Poll(Generic[T]):
             result = self._replicas.get(self._path, self._read, self._timeout, hold, self.fresh, self._cancel)
         except Unavailable as failure:
             result = max(self._stale, key=lambda each: each.latest, default=PollResult(failure))
-        except InvalidRequest:
-            if hold is None:
-                raise
-            return self._ask(None)  # a 0.1.0 service rejects a long poll of /whoami
         if result.stale:
             self._replicas.pass_over()
         if not isinstance(result.outcome, Unavailable):

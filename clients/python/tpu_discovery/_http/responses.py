@@ -9,7 +9,6 @@ import json
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from datetime import datetime
 from typing import Any, TypeVar, cast
 
 from .._errors import Ambiguous, Denied, DiscoveryError, Gone, InvalidRequest, NotFound, NotReady, Unavailable
@@ -17,7 +16,8 @@ from .._results import Description, Event, LaunchFacts, NodePoolList, Resolution
 from .._rules.addresses import split_endpoint
 from .._rules.frameworks import torch_processes
 from .._rules.names import TpuRef, is_name
-from .._rules.terminal import printable
+from .._rules.text import printable
+from .._rules.times import unix_seconds
 from .transport import NoAnswer, Reply
 
 T = TypeVar("T")
@@ -71,9 +71,6 @@ def interpret(read: Callable[[Any, Reply], T], reply: Reply, *, is_json: bool = 
         raise NoAnswer(f"answered {reply.status}, {kind}") from None
     if isinstance(error, Unavailable):
         raise NoAnswer(f"answered {reply.status}", error)
-    if isinstance(error, InvalidRequest) and str(error).startswith("This route has no parameter 'fresh'"):
-        fix = "Upgrade it, or leave out --fresh (fresh= in Python)."
-        raise NoAnswer("is too old to give fresh answers", InvalidRequest(fix))
     raise error
 
 
@@ -171,8 +168,9 @@ def event_page(document: Any, reply: Reply) -> EventPage:
     for event in _items(document, "events", dict):
         for key in ("id", "type", "name"):
             _member(event, key, str)
-        time = datetime.fromisoformat(_member(event, "time", str).replace("Z", "+00:00"))
-        events.append((time.timestamp(), cast(Event, event)))
+        if (time := unix_seconds(_member(event, "time", str))) is None:
+            raise ValueError("not a time")
+        events.append((time, cast(Event, event)))
     return EventPage(events, _member(document, "next", str), _gaps(document))
 
 
@@ -262,13 +260,12 @@ def _problem(document: Any, reply: Reply) -> DiscoveryError:
     if media_type != "application/problem+json" or reply.status < 400:
         raise ValueError("not a problem")
     code, detail = _member(document, "code", str), _member(document, "detail", str)
-    if code == NotFound.code and detail.startswith("There is no route"):
+    cause, parameter = _optional(document, "cause", str), _optional(document, "parameter", str)
+    if cause == "no_route":  # a 404, but one that says nothing about the TPU
         fix = "Check the URL (TPU_DISCOVERY_URL): its path must be the service's prefix, or empty."
-        if re.match(r"There is no route '/(events|report)'", detail):
-            fix = "Upgrade it: release 0.1.0 has no events or reports. If it is newer, check the URL's path."
-            raise NoAnswer("keeps no history", InvalidRequest(fix))
-        raise NoAnswer("has no such route", Unavailable(fix))
-    return _error_class(code, reply)(printable(detail[:_LONGEST_DETAIL]), code=code, problem=document)
+        raise NoAnswer("has no such route", Unavailable(fix, cause=cause))
+    text = printable(detail[:_LONGEST_DETAIL])
+    return _error_class(code, reply)(text, code=code, problem=document, cause=cause, parameter=parameter)
 
 
 def _error_class(code: str, reply: Reply) -> type[DiscoveryError]:

@@ -3,26 +3,25 @@
 from __future__ import annotations
 
 import copy
-import socket
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 from urllib.parse import quote, urlencode
 
-from .._errors import InvalidRequest
 from .._results import Description, NodePoolList, Resolution, TpuList
 from .._rules.names import TpuRef
-from .._version import __version__
 from . import responses
 from .cancelling import check_cancel
 from .failover import Fresh, Hold, Replicas
 from .options import Options, check_timeout
-from .polling import Backoff, Poll, longest_hold
-from .settings import check_ca_file, check_token, check_urls
+from .settings import check_ca_file, check_urls
 from .tokens import Tokens
-from .transport import Replica, Reply
+from .transport import ConnectionPool, Reply
+
+if TYPE_CHECKING:
+    from .polling import Backoff, Poll
 
 T = TypeVar("T")
 
@@ -30,34 +29,22 @@ _MAX_ADDRESSES = 16  # the most that /whoami takes
 
 
 class Service:
-    """The service, reached through any of its replicas. The arguments are those of `Client`.
+    """The service, reached through any of its replicas."""
 
-    With `connect`, the service runs in this process, and that function returns a socket to it.
-    """
-
-    cancel: threading.Event | None = None
-
-    def __init__(
-        self,
-        url: str | Sequence[str] | None,
-        token: str | Callable[[], str] | Tokens | None,
-        timeout: float,
-        use_proxy: bool,
-        ca_file: object,
-        connect: Callable[[], socket.socket] | None = None,
-    ) -> None:
+    def __init__(self, replicas: Sequence[ConnectionPool], tokens: Tokens, timeout: float) -> None:
+        self.url = ",".join(str(each.url) for each in replicas)
         self.timeout = check_timeout(timeout)
-        urls = check_urls(url)
-        tokens = token if isinstance(token, Tokens) else check_token(token)
-        headers = {
-            "User-Agent": f"tpu-discovery/{__version__}",
-            "Accept": "application/json, application/problem+json",
-            "Accept-Encoding": "identity",
-        }
-        self.url = ",".join(map(str, urls))
-        trusted = check_ca_file(ca_file) if any(each.tls for each in urls) else None
-        replicas = [Replica(each, headers, use_proxy, trusted, connect) for each in urls]
+        self.cancel: threading.Event | None = None
         self._replicas = Replicas(replicas, tokens)
+
+    @staticmethod
+    def at(
+        url: str | Sequence[str] | None, tokens: Tokens, timeout: float, use_proxy: bool, ca_file: object
+    ) -> Service:
+        """Return the service with these settings, which are those of `Client`."""
+        urls = check_urls(url)
+        trusted = check_ca_file(ca_file) if any(each.tls for each in urls) else None
+        return Service([ConnectionPool(each, use_proxy, trusted) for each in urls], tokens, timeout)
 
     @property
     def tokens(self) -> Tokens:
@@ -81,11 +68,8 @@ class Service:
         return self._get(_path(ref), query, responses.description)
 
     def summary(self, ref: TpuRef, options: Options) -> Description:
-        """Return the description without its workers, unless the service is too old to leave them out."""
-        try:
-            return self._get(_path(ref), [*options.place.query(), ("workers", "false")], responses.summary)
-        except InvalidRequest:
-            return self.describe(ref, options)
+        """Return the description without its workers."""
+        return self._get(_path(ref), [*options.place.query(), ("workers", "false")], responses.summary)
 
     def tpus(self, query: list[tuple[str, str]]) -> TpuList:
         return self._get("/tpus", query, responses.tpu_list)
@@ -121,7 +105,7 @@ class Service:
 
     @property
     def longest_hold(self) -> float:
-        return longest_hold(self._replicas)
+        return self._replicas.longest_hold
 
     def pass_over(self) -> None:
         self._replicas.pass_over()
@@ -138,6 +122,8 @@ class Service:
         self._replicas.close()
 
     def _poll(self, path: str, read: Callable[[Any, Reply], T], options: Options) -> Poll[T]:
+        from .polling import Poll  # only a wait needs it
+
         interpret = partial(self._interpret, read)
         return Poll(self._replicas, path, interpret, self.timeout, options.fresh, self.cancel)
 

@@ -8,8 +8,7 @@ import ssl
 from collections.abc import Callable, Sequence
 
 from .._errors import InvalidRequest
-from .token_sources import COMMAND, FILE, FIXED, Command, File, Function
-from .tokens import RenewedTokens, Tokens
+from .tokens import COMMAND, FILE, FIXED, Tokens
 from .transport import BaseUrl, parse_url
 
 DEFAULT_URL = "http://127.0.0.1:8400"
@@ -38,13 +37,16 @@ def token_variables() -> list[str]:
 def check_token(token: str | Callable[[], str] | None) -> Tokens:
     """Return the client's tokens. No function, file or command is read until a request needs it."""
     setting = "token"
-    if callable(token):
-        return RenewedTokens(Function(token))
     if token is None:
         setting = next(iter(token_variables()), FIXED)
         token = os.environ.get(setting, "").strip()
-        if setting != FIXED:
-            return RenewedTokens(Command(token) if setting == COMMAND else File(token))
+    if callable(token) or setting in (COMMAND, FILE):
+        from .renewal import RenewedTokens
+        from .token_sources import Command, File, Function
+
+        if callable(token):
+            return RenewedTokens(Function(token))
+        return RenewedTokens(Command(token) if setting == COMMAND else File(token))
     if not isinstance(token, str) or not re.fullmatch(r"[!-~]*", token := token.strip()):
         raise InvalidRequest(f"{setting} is not a token. Use one word of visible ASCII characters.")
     return _VariableToken(setting, token) if setting == FIXED else Tokens(setting, token)

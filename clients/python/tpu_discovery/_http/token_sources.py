@@ -15,10 +15,7 @@ import time
 from collections.abc import Callable, Collection
 from typing import Protocol
 
-FIXED = "TPU_DISCOVERY_TOKEN"
-COMMAND = "TPU_DISCOVERY_TOKEN_COMMAND"
-# TPU_DISCOVERY_TOKEN_FILE has a service's secrets, and is never read.
-FILE = "TPU_DISCOVERY_CLIENT_TOKEN_FILE"
+from .tokens import COMMAND, FILE
 
 LONGEST_RUN = 30.0  # seconds
 _MAX_BYTES = 64 * 1024

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import logging
 import os
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import TypeVar, Union
+from typing import TYPE_CHECKING, TypeVar, Union
 
 from .._errors import (
     Ambiguous,
@@ -24,7 +23,6 @@ from .._errors import (
 )
 from .._http.cancelling import raise_if_set
 from .._http.options import Options, check_wait
-from .._http.polling import Poll
 from .._http.routes import Service
 from .._results import Resolution
 from .._rules.frameworks import HOSTNAMES
@@ -33,6 +31,9 @@ from .environment import CONFIG, NAME, Environment, NoTpuInVariables, UnusableVa
 from .host_lists import GRPC, is_address, is_literal, resolve_literal, says_localhost
 from .inherited import PROCESSES, Inherited
 from .machine import this_machine
+
+if TYPE_CHECKING:
+    from .._http.polling import Poll
 
 T = TypeVar("T")
 Outcome = Union[Resolution, DiscoveryError]
@@ -52,6 +53,8 @@ class Listener:
         """Called with each error after which a wait tries again."""
 
     def warn(self, message: str) -> None:
+        import logging  # slow to load, and few calls warn
+
         logging.getLogger("tpu_discovery").warning("%s", message)
 
 

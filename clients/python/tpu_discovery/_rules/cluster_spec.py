@@ -23,7 +23,8 @@ def cluster_spec(
         raise InvalidRequest("coordinator_name and coordinator_address go together. Give both or neither.")
     if coordinator_name == job_name:
         raise InvalidRequest(
-            f"A coordinator named {job_name!r} would replace the workers. Choose another coordinator_name."
+            f"A coordinator named {job_name!r} would replace the workers. Choose another coordinator_name.",
+            parameter="coordinator_name",
         )
     spec[_job("coordinator_name", coordinator_name)] = [_coordinator(coordinator_address)]
     return spec
@@ -33,7 +34,8 @@ def _job(option: str, name: str) -> str:
     if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_-]{0,62}", name):
         raise InvalidRequest(
             f"{option} {name[:80]!r} is not a job name. "
-            "Use a letter and then up to 62 letters, digits, underscores or hyphens."
+            "Use a letter and then up to 62 letters, digits, underscores or hyphens.",
+            parameter=option,
         )
     return name
 
@@ -41,8 +43,10 @@ def _job(option: str, name: str) -> str:
 def _coordinator(address: str) -> str:
     try:
         host, port = split_endpoint(address)
+        if port is None:
+            raise ValueError(f"{address!r} has no port")
     except ValueError as error:
-        raise InvalidRequest(f"coordinator_address: {error}. Write it as HOST:PORT.") from None
-    if port is None:
-        raise InvalidRequest(f"coordinator_address {address!r} has no port. Write it as HOST:PORT.")
+        raise InvalidRequest(
+            f"coordinator_address: {error}. Write it as HOST:PORT.", parameter="coordinator_address"
+        ) from None
     return join_endpoint(host, port)

@@ -16,6 +16,7 @@ from collections.abc import Iterable, Iterator
 from typing import TextIO
 
 from .._errors import DiscoveryError
+from .text import printable as printable
 
 _REDRAW_SECONDS = 0.25
 _RED, _GREEN, _YELLOW = 31, 32, 33
@@ -24,13 +25,6 @@ _COLOURS = {
     **dict.fromkeys(("not_ready", "unhealthy", "unavailable", "warning"), _YELLOW),
     **dict.fromkeys(("gone", "replaced", "not_found", "preempted", "failed", "error"), _RED),
 }
-
-
-def printable(text: str) -> str:
-    """Return `text` on one line, with control characters and other invisible ones spelled as escapes."""
-    if text.isprintable():
-        return text
-    return "".join(sign if sign.isprintable() else ascii(sign)[1:-1] for sign in " ".join(text.split()))
 
 
 class _Marked(str):

@@ -19,10 +19,11 @@ from functools import partial
 from typing import Any, Literal, TypeVar
 
 from ..._errors import Denied, DiscoveryError, InvalidRequest, NotFound
+from ..._http.renewal import RenewedTokens
 from ..._http.routes import Service
 from ..._http.settings import check_ca_file, check_urls, token_variables
-from ..._http.token_sources import COMMAND, FILE, FIXED, File
-from ..._http.tokens import Token, Tokens, utc, without_beginnings
+from ..._http.token_sources import File
+from ..._http.tokens import COMMAND, FILE, FIXED, Token, Tokens, utc, without_beginnings
 from ..._resolve.environment import CONFIG, ENDPOINTS, NAME, Environment, UnusableVariables
 from ..._resolve.inherited import PROCESSES, Inherited
 from ..._resolve.resolver import Listener, require_name
@@ -169,10 +170,11 @@ def _describe_token(settings: _ServiceSettings) -> Iterator[ReportLine]:
         if token is None:
             yield ReportLine("note", "token", f"None is sent: {FIXED}, {COMMAND} and {FILE} are not set.")
         else:
-            path = f" ({tokens.source.path})" if isinstance(tokens.source, File) else ""
+            source = tokens.source if isinstance(tokens, RenewedTokens) else None
+            path = f" ({source.path})" if isinstance(source, File) else ""
             yield ReportLine("ok", "token", f"It comes from {tokens.name}{path}.")
             if token.claims:
-                yield _describe_claims(token, renewed=tokens.source is not None)
+                yield _describe_claims(token, renewed=source is not None)
     if len(variables := token_variables()) > 1:
         yield ReportLine("note", "ignored", f"{' and '.join(variables[1:])}, since {variables[0]} is set.")
 
@@ -220,7 +222,7 @@ def _check_replica(settings: _ServiceSettings, url: str) -> list[ReportLine]:
 
 
 def _scopes(settings: _ServiceSettings, url: str, tokens: Tokens) -> list[dict[str, Any]]:
-    with closing(Service(url, tokens, settings.timeout, settings.use_proxy, settings.ca_file)) as service:
+    with closing(Service.at(url, tokens, settings.timeout, settings.use_proxy, settings.ca_file)) as service:
         return service.scopes()
 
 
