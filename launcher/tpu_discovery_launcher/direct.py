@@ -39,7 +39,7 @@ _GRPC_SETTINGS = {"GRPC_VERBOSITY": "NONE", "GRPC_ENABLE_FORK_SUPPORT": "0"}
 _LOG_LEVELS = {"": logging.CRITICAL, "tpu_discovery_service": logging.ERROR, "tpu_discovery": logging.WARNING}
 
 _NOTICES_TIMEOUT = 1.0  # seconds by which notices may come later than the TPUs
-_POLICY = Policy(max_waiters=1000, max_connections=2000)
+_POLICY = Policy(max_waiters=1000, max_connections=2000, on_demand=True)
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -104,7 +104,7 @@ class DirectReplica:
 
     def connect(self) -> socket.socket:
         ours, theirs = socket.socketpair()
-        self._loop.call_soon_threadsafe(self._streams.put_nowait, ours)
+        self._loop.call_soon_threadsafe(self._adopt, ours)
         return theirs
 
     def stop(self) -> None:
@@ -116,15 +116,14 @@ class DirectReplica:
         # Every thread of the replica inherits this, so that signals reach the command's own threads.
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         try:
-            replica = Replica(self._open(timeout), self._timing, _POLICY, None)
+            replica = Replica(self._open(timeout), self._timing, _POLICY)
             try:
-                replica.front.first_arrival = time.monotonic()
                 replica.refresher.start(timeout)
                 _check_listings(replica.refresher.store.snapshot)
                 _await_notices(replica.refresher)
                 asyncio.run(self._serve(replica))
             finally:
-                replica.refresher.stop()
+                replica.stop()
         except Exception as error:
             if self._started.done():
                 raise
@@ -143,9 +142,9 @@ class DirectReplica:
 
     async def _serve(self, replica: Replica) -> None:
         self._loop, self._stop = asyncio.get_running_loop(), asyncio.Event()
-        self._streams: asyncio.Queue[socket.socket] = asyncio.Queue()
+        self._adopt = replica.adopt
         self._started.set_result(None)
-        await replica.serve([self._streams], self._stop, lambda: None)
+        await replica.serve([], self._stop, lambda: None)
 
 
 def _only(given: Sequence[str] | None) -> str | None:

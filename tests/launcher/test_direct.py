@@ -267,6 +267,14 @@ def test_bad_flags_are_refused_before_any_call(cli, cloud, line, words):
     assert (status, words in errors, any(cloud.calls().values())) == (2, True, False)
 
 
+def test_a_look_up_loads_no_database_and_no_page():
+    program = "import sys; from tpu_discovery._cli import main; main(sys.argv[1:]); print(*sys.modules)"
+    command = [sys.executable, "-c", program, "hosts", "--direct", "train"]
+    output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    assert output.startswith(HOSTS)
+    assert [name for name in output.split() if "sqlite" in name or name.endswith((".history", ".page"))] == []
+
+
 def test_targets_of_a_name_that_is_not_listed_are_an_error(cli, cloud):
     cloud.create(node_name("other"))
     status, output, _ = cli("targets ssh-config --direct train")

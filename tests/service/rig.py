@@ -35,7 +35,7 @@ class Rig:
         self.now = 1000.0
         policy = Policy(**{"max_waiters": 1000, "max_connections": 2000} | policy)
         clock = time.monotonic if polling else lambda: self.now
-        self.replica = Replica(sources, timing, policy, state_dir, clock)
+        self.replica = Replica(sources, timing, policy, state_dir, clock, history_days=30)
         self._polling = polling
         self._on_disk = state_dir is not None
         self._listener = socket.create_server(("127.0.0.1", 0))
@@ -52,7 +52,7 @@ class Rig:
         return self
 
     def __exit__(self, *_):
-        self.replica.refresher.stop()
+        self.replica.stop()
         self._loop.call_soon_threadsafe(self._stop.set)
         self._thread.join(30)
 
@@ -61,7 +61,7 @@ class Rig:
             poller.refresh()
         self.replica.refresher.disk.flush(30)
         if not self._on_disk:  # the pages show an event only once it is written, which another thread does
-            with self.replica.refresher.history.reading():
+            with self.replica.history.reading():
                 pass
         return self
 

@@ -2,26 +2,20 @@
 
 import math
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from flask import Flask, request
 from flask.json.provider import DefaultJSONProvider
 from prometheus_client import CollectorRegistry
 
 from ..refresh.refresher import Refresher
-from . import google_v1, history, node_pools, operations, targets, tpus, workers
+from . import google_v1, node_pools, operations, targets, tpus, workers
 from .fleet_metrics import FleetMetrics
-from .page import views
 from .problems import RETRY_AFTER, handle_errors
 from .revalidation import cache_info
 
-OPEN_PATHS = (
-    "/healthz",
-    "/readyz",
-    "/health",
-    "/ready",
-    *(f"/discovery/tpu/{version}" for version in (*google_v1.VERSIONS, "v2")),
-)
-"""These need no token. TensorFlow fetches the discovery document without one, and none names a TPU."""
+if TYPE_CHECKING:
+    from ..history.recorder import History
 
 
 class _Json(DefaultJSONProvider):
@@ -29,8 +23,13 @@ class _Json(DefaultJSONProvider):
     compact = True
 
 
-def create_app(refresher: Refresher, registry: CollectorRegistry, has_keys: Callable[[], bool]) -> Flask:
-    """`has_keys` says whether the front can check signed tokens, if it must."""
+def create_app(
+    refresher: Refresher, registry: CollectorRegistry, has_keys: Callable[[], bool], history: "History | None"
+) -> Flask:
+    """`has_keys` says whether the front can check signed tokens, if it must.
+
+    With no history there is no /events, /report or page, and their code is not loaded.
+    """
     app = Flask(__name__, static_folder=None)
     app.json = _Json(app)
     app.url_map.merge_slashes = False  # an empty name is an error, not a redirect to some other TPU
@@ -41,8 +40,14 @@ def create_app(refresher: Refresher, registry: CollectorRegistry, has_keys: Call
     queries = tpus.AddressQueries(refresher)
     for routes in (tpus, workers):
         app.register_blueprint(routes.blueprint(refresher, queries))
-    for routes in (targets, node_pools, history, google_v1, views):
+    for routes in (targets, node_pools, google_v1):
         app.register_blueprint(routes.blueprint(refresher))
+    if history:
+        from .history import blueprint as history_routes
+        from .page.views import blueprint as pages
+
+        app.register_blueprint(history_routes(history, refresher.store.clock))
+        app.register_blueprint(pages(refresher, history))
     app.register_blueprint(operations.blueprint(refresher, registry, has_keys))
     registry.register(FleetMetrics(refresher.store))
     return app

@@ -18,7 +18,7 @@ from ..history.database import Database
 from ..history.events import Event, EventFilter, EventType, Gap
 from ..history.file import HistoryUnavailable
 from ..history.recorder import History, Tail
-from ..refresh.refresher import EarlyRefresh, Refresher
+from ..refresh.refresher import EarlyRefresh
 from .parameters import FILTER, Parameters, bad_value
 from .problems import problem
 from .revalidation import cache_info
@@ -53,12 +53,11 @@ class Cursor(NamedTuple):
         return "-".join(map(str, self))
 
 
-def blueprint(refresher: Refresher) -> Blueprint:
+def blueprint(history: History, clock: Callable[[], float]) -> Blueprint:
     routes = Blueprint("history", __name__)
     routes.register_error_handler(
         HistoryUnavailable, lambda error: problem(503, "unavailable", str(error), "history_unavailable")
     )
-    history = refresher.history
 
     @routes.get("/events")
     def events() -> Response:
@@ -81,9 +80,7 @@ def blueprint(refresher: Refresher) -> Blueprint:
             elif params.text("since"):
                 gaps += history.before_it_began(database, wanted, since)
         info = cache_info()
-        info.revalidator = revalidator = _Follower(
-            history, tail, wanted, cursor.position, refresher.store.clock
-        )
+        info.revalidator = revalidator = _Follower(history, tail, wanted, cursor.position, clock)
         info.freshness = revalidator.latest
         info.transient = not found and wanted.until > time.time()
         return jsonify(events=list(map(_event, found)), next=str(cursor), gaps=merged_gaps(gaps))

@@ -19,13 +19,13 @@ from tpu_discovery._rules.addresses import IPV4
 from ..fleet.scope import Place
 from ..fleet.snapshot import Snapshot
 from ..fleet.tpu import Selection
-from ..front.request import PER_HOST
 from ..front.response import CacheInfo, Prefix, Response, json_body
 from ..queries import refusals
 from ..queries.result import Result
 from ..queries.whoami import whoami
 from ..refresh.refresher import Refresher
 from .parameters import ADDRESS_OPTIONS, PLACE, WAITING, Parameters, bad_value
+from .paths import PER_HOST
 from .problems import RETRY_AFTER, Refused, rendered
 from .revalidation import Query, ask, cache_info
 from .tpus import AddressQueries

@@ -1,6 +1,6 @@
 """The label with which a new TPU says how Google ended those that were deleted to make room for it.
 
-`create --replace` can delete a lost TPU before the service has listed the loss. The label is then all that
+A lost TPU can be deleted and replaced before the service has listed the loss. The label is then all that
 is left of it. Its value is such as `preempted-1a2b3c4d`, with `_` between several.
 """
 

@@ -43,7 +43,7 @@ class Connections:
 
     front: Front
     policy: Policy
-    now: float
+    now: float = 0
     """The loop's time at the last tick, which is exact enough for deadlines."""
     open: dict[Tracked, None] = field(default_factory=dict)
     """In order of arrival, as `_bulky` is."""
@@ -208,7 +208,7 @@ class Connection(asyncio.Protocol):
         path, query = split_target(target)
         if path.startswith(self._prefix + b"/"):
             path = path.removeprefix(self._prefix)
-        elif path not in self._connections.policy.probes:  # a probe wins over a prefix of the same name
+        elif path not in self._connections.front.routes.probes:  # a probe wins over a like prefix
             path = b"/" if path == self._prefix else OUTSIDE_PREFIX.encode() + path
         return b"%s?%s" % (path, query) if query else path
 

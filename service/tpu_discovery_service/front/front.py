@@ -13,9 +13,10 @@ from .access_log import AccessLog
 from .metrics import RequestMetrics
 from .policy import Policy
 from .render import Renderer
-from .request import CLOSE, Request, Url, preferences
+from .request import CLOSE, Request, Url, own_parameters, preferences
 from .response import Asked, Epoch, Response, ResponseBytes, problem, too_many
 from .response_cache import READS, ResponseCache
+from .routes import Routes
 from .waiters import Test, Waiter, Waiters
 
 _log = logging.getLogger(__name__)
@@ -37,12 +38,12 @@ class PendingRequest:
     def __init__(
         self,
         request: Request,
+        url: Url,
         send: Callable[[ResponseBytes], None],
         arrived: float,
         held: "set[PendingRequest]",
     ) -> None:
-        self.request, self.send, self._held = request, send, held
-        self.url = Url(request.target)
+        self.request, self.url, self.send, self._held = request, url, send, held
         # A client with a short timeout sends it, or it would take a delayed response for an outage.
         prefers_fresh, self.timeout = preferences(request.headers.get(b"prefer", b""))
         self.wants_fresh = self.url.fresh or prefers_fresh
@@ -61,17 +62,23 @@ class Front:
     """Answers parsed requests. It is used only on the event loop's thread."""
 
     def __init__(
-        self, app: WSGIApplication, metrics: RequestMetrics, clock: Callable[[], float], policy: Policy
+        self,
+        app: WSGIApplication,
+        routes: Routes,
+        metrics: RequestMetrics,
+        clock: Callable[[], float],
+        policy: Policy,
     ) -> None:
-        self.first_arrival: float | None = None
-        """Set if the listings were begun for the first request, at this time. It needs no early refresh."""
+        self.routes = routes
+        self._own_parameters = own_parameters(routes.per_host)
+        self._first_arrival = clock() if policy.on_demand else None
         self._max_waiters = policy.max_waiters
         self._access = policy.access
         self._access_log = AccessLog(policy.access, clock)
         self._log_requests = policy.log_requests
         self._clock = clock
         self._metrics = metrics
-        self._renderer = Renderer(app, policy)
+        self._renderer = Renderer(app, routes, policy)
         self._cache = ResponseCache(self._renderer, metrics, clock)
         self._waiters = Waiters()
         self._held: set[PendingRequest] = set()
@@ -90,7 +97,7 @@ class Front:
             return None
         response = self._cache.cached(request.target, now)
         if response is None or response.per_host:
-            url = Url(request.target)
+            url = Url(request.target, self._own_parameters)
             if url.wait is not None or url.fresh:
                 return None
             response = response or self._cache.cached(url.shared, now)
@@ -109,15 +116,14 @@ class Front:
         if request.unverified and (reply := await self._verified(request)):
             send(reply)
             return None
-        early, self.first_arrival = self.first_arrival, None
-        pending = PendingRequest(request, send, early or self._clock(), self._held)
+        early, self._first_arrival = self._first_arrival, None
+        url = Url(request.target, self._own_parameters)
+        pending = PendingRequest(request, url, send, early or self._clock(), self._held)
         try:
-            response = await (
-                self._response(request, pending.url) if early else self._first_response(pending)
-            )
+            response = await (self._response(request, url) if early else self._first_response(pending))
         except Exception:
             response = _internal_error()
-        if not (pending.url.wait and self._wake_test(pending, response)):
+        if not (url.wait and self._wake_test(pending, response)):
             self._finish(pending, response)
         elif len(self._held) >= self._max_waiters:
             request.connection = CLOSE  # frees its descriptor
@@ -159,7 +165,7 @@ class Front:
         return self.respond_now(request)
 
     def _refusal(self, request: Request, cause: Cause) -> Response:
-        response = self._access.refusals.response(cause, request.target)
+        response = self._access.refusals.response(cause, as_page=self.routes.is_page(request.target))
         self._metrics.refusals[cause] += 1
         self._access_log.refused(request, cause, response.status)
         return response

@@ -81,7 +81,6 @@ class Policy:
     timeouts: Timeouts = Timeouts()
     path_prefix: str = ""
     """Such as /tpu-discovery. It is taken off each request as it arrives, so all else sees plain paths."""
-    probes: frozenset[bytes] = frozenset({b"/healthz", b"/readyz", b"/health", b"/ready", b"/metrics"})
-    """Each has a thread of its own, so that no other request keeps it waiting."""
-    disk_paths: tuple[bytes, ...] = (b"/events", b"/report", b"/history")
-    """Paths that start with these may wait for the disk. They share threads that no look-up needs."""
+    on_demand: bool = False
+    """True if the replica is started for its first request. That request then counts as having arrived before
+    the first listings, and needs no early refresh."""

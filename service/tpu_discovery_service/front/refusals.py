@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from ..identity.verdict import Cause
 from .response import Response, problem
-from .sign_in import is_page, refusal_page
+from .sign_in import refusal_page
 
 _SEND = "Send `Authorization: Bearer TOKEN`, or set TPU_DISCOVERY_TOKEN or TPU_DISCOVERY_CLIENT_TOKEN_FILE"
 _RETRY = ("Retry-After", "2")
@@ -63,6 +63,6 @@ class Refusals:
                 refusal_page(status, *headers, detail=None if usual else detail),
             )
 
-    def response(self, cause: Cause, target: bytes) -> Response:
+    def response(self, cause: Cause, *, as_page: bool) -> Response:
         forms = self._forms[cause]
-        return forms.page if is_page(target) else forms.problem
+        return forms.page if as_page else forms.problem

@@ -17,6 +17,7 @@ from werkzeug.wrappers import Response as WsgiResponse
 from .policy import Policy
 from .request import Request
 from .response import CACHE_INFO, CacheInfo, Response, too_many
+from .routes import Routes
 
 # Rendering holds the GIL, so more threads add no speed. The second lets others overtake a slow rendering.
 _THREADS = 2
@@ -50,17 +51,18 @@ class Rendering:
 class Renderer:
     """Routes that need no token have their own queues, so that strangers cannot delay other callers."""
 
-    def __init__(self, app: WSGIApplication, policy: Policy) -> None:
+    def __init__(self, app: WSGIApplication, routes: Routes, policy: Policy) -> None:
         self._policy = policy
+        self._disk_paths = routes.disk_paths
         self._main = _Queue(app, policy, "render", _THREADS)
         self._open = _Queue(app, policy, "open", 1)
         self._disk = _Queue(app, policy, "disk", _THREADS)
-        self._probes = {path: _Queue(app, policy, path[1:].decode(), 1) for path in policy.probes}
+        self._probes = {path: _Queue(app, policy, path[1:].decode(), 1) for path in routes.probes}
 
     def render(self, request: Request, target: bytes) -> Rendering:
         """The caller must join it before yielding to the event loop."""
         path = b"/" + unquote_to_bytes(split_target(target)[0]).lstrip(b"/")  # as Flask will route it
-        usual = self._disk if path.startswith(self._policy.disk_paths) else self._main
+        usual = self._disk if path.startswith(self._disk_paths) else self._main
         queue = self._probes.get(target) or (self._open if self._policy.access.is_open(request) else usual)
         rendering = Rendering(request, target)
         queue.add(rendering)

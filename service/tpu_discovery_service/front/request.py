@@ -2,6 +2,7 @@
 
 import functools
 import re
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 from urllib.parse import unquote_to_bytes
@@ -20,13 +21,9 @@ HEADERS = PROXY_HEADERS | frozenset(
 )
 """The headers that the front reads. Others are dropped as they arrive."""
 
-PER_HOST = ("ip", "process", "rank")
-"""The parameters in which the hosts of one job differ."""
-
 MAX_WAIT = 300
 SECONDS = r"[0-9]+(?:\.[0-9]+)?(?:[eE][-+]?[0-9]+)?"
 
-_TAKEN = {name.encode(): name for name in (*PER_HOST, "wait", "fresh")}
 _SECONDS = re.compile(SECONDS)
 
 
@@ -54,6 +51,11 @@ class Request:
             self.verdict = verdict
 
 
+def own_parameters(per_host: Iterable[str]) -> dict[bytes, str]:
+    """The parameters that `Url` takes out of a target."""
+    return {name.encode(): name for name in (*per_host, "wait", "fresh")}
+
+
 class Url:
     """A request's target, split into the cache key (`shared`) and this request's own parameters.
 
@@ -62,14 +64,15 @@ class Url:
 
     __slots__ = ("fresh", "own", "shared", "wait")
 
-    def __init__(self, target: bytes) -> None:
+    def __init__(self, target: bytes, taken: Mapping[bytes, str]) -> None:
+        """`taken` comes from `own_parameters`."""
         path, _, query = target.partition(b"?")
         self.own: dict[str, list[str]] = {}
         rest = []
         for pair in query.split(b"&") if query else ():
             key, value = _split(pair)
-            if key in _TAKEN:
-                self.own.setdefault(_TAKEN[key], []).append(value.decode(errors="replace"))
+            if key in taken:
+                self.own.setdefault(taken[key], []).append(value.decode(errors="replace"))
             else:
                 rest.append(pair)
         self.wait: float | None = None

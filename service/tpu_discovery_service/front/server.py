@@ -6,25 +6,19 @@ import ssl
 from collections.abc import Callable, Sequence
 
 from .connection import Connection, Connections
-from .front import Front
-from .policy import Certificate, Policy
-
-Listener = socket.socket | asyncio.Queue[socket.socket]
-"""A listening socket, or a queue of sockets that are already connected."""
 
 _DRAIN_SECONDS = 5
 
 
 async def serve(
-    listeners: Sequence[Listener],
-    front: Front,
-    policy: Policy,
+    listeners: Sequence[socket.socket],
+    connections: Connections,
     stop: asyncio.Event,
     on_tick: Callable[[], None],
 ) -> None:
     """Serve until `stop` is set, then answer the requests that have begun."""
     loop = asyncio.get_running_loop()
-    connections = Connections(front, policy, loop.time())
+    connections.now = loop.time()
     stops = [await _accept(listener, connections) for listener in listeners]
     ticker = loop.create_task(_tick(connections, on_tick))
     ticker.add_done_callback(lambda _: stop.set())
@@ -36,22 +30,20 @@ async def serve(
         ticker.result()
 
 
-async def _accept(listener: Listener, connections: Connections) -> Callable[[], object]:
+async def _accept(listener: socket.socket, connections: Connections) -> Callable[[], object]:
     """Start accepting, and return a function that stops it."""
     loop = asyncio.get_running_loop()
-    if isinstance(listener, asyncio.Queue):
-        return loop.create_task(_adopt(listener, connections)).cancel
-    if certificate := connections.policy.certificate:
-        return loop.create_task(_accept_tls(listener, connections, certificate)).cancel
+    if connections.policy.certificate:
+        return loop.create_task(_accept_tls(listener, connections)).cancel
     return (
         await loop.create_server(lambda: Connection(connections), sock=listener, backlog=socket.SOMAXCONN)
     ).close
 
 
-async def _adopt(streams: asyncio.Queue[socket.socket], connections: Connections) -> None:
-    loop = asyncio.get_running_loop()
-    while True:
-        await loop.connect_accepted_socket(lambda: Connection(connections), await streams.get())
+def adopt(stream: socket.socket, connections: Connections) -> None:
+    """Serve a socket that is already connected."""
+    certificate = connections.policy.certificate
+    connections.add(_Handshake(stream, connections, certificate.context if certificate else None))
 
 
 async def _drain(connections: Connections) -> None:
@@ -79,7 +71,7 @@ async def _tick(connections: Connections, on_tick: Callable[[], None]) -> None:
         await asyncio.sleep(1)
 
 
-async def _accept_tls(listener: socket.socket, connections: Connections, certificate: Certificate) -> None:
+async def _accept_tls(listener: socket.socket, connections: Connections) -> None:
     loop = asyncio.get_running_loop()
     listener.setblocking(False)
     with listener:
@@ -89,13 +81,15 @@ async def _accept_tls(listener: socket.socket, connections: Connections, certifi
             except OSError:  # out of descriptors, or the client has already left
                 await asyncio.sleep(0.01)
             else:
-                connections.add(_Handshake(stream, connections, certificate.context))
+                adopt(stream, connections)
 
 
 class _Handshake:
     """Counts a TLS handshake towards the limits on connections. The loop's own listener would hide it."""
 
-    def __init__(self, stream: socket.socket, connections: Connections, context: ssl.SSLContext) -> None:
+    def __init__(
+        self, stream: socket.socket, connections: Connections, context: ssl.SSLContext | None
+    ) -> None:
         self.quiet_since = connections.now
         self.deadline = connections.now + connections.policy.timeouts.sending
         self._stream, self._connections = stream, connections

@@ -3,11 +3,9 @@
 import base64
 import hashlib
 import html
-import re
 
 from .response import CacheInfo, Response
 
-_PAGES = re.compile(rb"/(?:(?:fleet|history|queue|pools|reference)(?:[/?]|\Z)|\?|\Z)")
 _STYLE = "body{max-width:34rem;margin:15vh auto;padding:0 1rem;font:16px/1.5 system-ui,sans-serif}"
 _HASH = base64.b64encode(hashlib.sha256(_STYLE.encode()).digest()).decode()
 _POLICY = f"default-src 'none'; style-src 'sha256-{_HASH}'; base-uri 'none'; frame-ancestors 'none'"
@@ -24,10 +22,6 @@ _WORDS = {
         "Behind a proxy, the service needs <code>--trusted-proxy</code> too.",
     ),
 }
-
-
-def is_page(target: bytes) -> bool:
-    return _PAGES.match(target) is not None
 
 
 def refusal_page(status: int, *headers: tuple[str, str], detail: str | None = None) -> Response:

@@ -167,7 +167,7 @@ def overdue_ending(life: Life, reported: Ending | None) -> Life | None:
     if life.last_ending in BY_GOOGLE or not (reported or life.taken_early):
         return None
     ending = reported if reported and not life.never_ready else _last_word(life)
-    tpu = replace(life.tpu, reason="found by `create --replace`") if reported else life.tpu
+    tpu = replace(life.tpu, reason="reported by its replacement") if reported else life.tpu
     return replace(life, tpu=tpu, ended=True, last_ending=ending, taken_early=False)
 
 

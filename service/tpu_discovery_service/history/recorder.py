@@ -29,7 +29,6 @@ from .tracker import MOST_UNWRITTEN, Tracker, Update
 
 _log = logging.getLogger(__name__)
 
-DEFAULT_DAYS = 30
 _RECENT = 500  # events kept in memory, for the fleet page and to tell which followers to wake
 _PAUSE = 2.0  # seconds between tries while the database fails, and between writes that have no event
 _PRUNE_EVERY = 3600.0

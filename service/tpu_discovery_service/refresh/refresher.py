@@ -11,8 +11,8 @@ from prometheus_client import CollectorRegistry
 
 from ..fleet.scope import Kind, Scope
 from ..fleet.snapshot import Timing
-from ..history.recorder import DEFAULT_DAYS, History
 from ..sources import Source
+from .changes import Subscriber
 from .disk import PROMPT, Disk
 from .disk_copy import HUNG_AFTER, DiskCopy
 from .poller import Poller
@@ -53,21 +53,24 @@ class Refresher:
         registry: CollectorRegistry,
         clock: Callable[[], float] = time.monotonic,
         state_dir: Path | None = None,
-        history_days: float = DEFAULT_DAYS,
     ) -> None:
-        scopes = [source.scope for source in sources]
-        self.store = Store(scopes, timing, clock)
-        self.history = History(self.store, scopes, registry, state_dir, history_days)
-        subscribers = RefreshMetrics(registry).observe, log_refresh, self.history.record
+        self.store = Store([source.scope for source in sources], timing, clock)
+        self._subscribers: list[Subscriber] = [RefreshMetrics(registry).observe, log_refresh]
         self.disk = Disk(HUNG_AFTER)
         self.pollers = {
-            source.scope: Poller(source, self.store, subscribers, _copy(state_dir, source.scope, self.disk))
+            source.scope: Poller(
+                source, self.store, self._subscribers, _copy(state_dir, source.scope, self.disk)
+            )
             for source in sources
         }
         self._pool = Pool(clock, timing.deadline)
         self._lock = threading.Lock()
         self._misses: TTLCache[Hashable, EarlyRefresh] = TTLCache(_MOST_MISSES, timing.refresh, clock)
         self._fresh: WeakValueDictionary[frozenset[Scope], EarlyRefresh] = WeakValueDictionary()
+
+    def subscribe(self, subscriber: Subscriber) -> None:
+        """Call it before `start`."""
+        self._subscribers.append(subscriber)
 
     def start(self, timeout: float) -> None:
         """Start refreshing, and wait up to `timeout` seconds for the first listings."""
@@ -83,7 +86,6 @@ class Refresher:
         for poller in self.pollers.values():
             poller.stop()
         self.disk.flush(2 * PROMPT)
-        self.history.stop()
 
     @property
     def healthy(self) -> bool:

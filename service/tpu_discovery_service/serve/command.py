@@ -80,7 +80,7 @@ def _count(text: str) -> int:
 
 
 # fmt: off
-# What to list, and how. `--direct` takes these too.
+# What to list, and how.
 LISTING_FLAGS = (
     *(flag for source in SOURCES for flag in (*source.flags, *source.filters, *source.options)),
     Flag("refresh", "time between listings", "SECONDS", _seconds, "5"),

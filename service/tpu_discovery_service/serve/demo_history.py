@@ -51,10 +51,10 @@ _JOBS = (
 )
 
 
-def add_week(refresher: Refresher) -> None:
+def add_week(refresher: Refresher, history: History) -> None:
     """Call this once the refresher has started."""
     pollers = [poller for scope, poller in refresher.pollers.items() if scope.project == PROJECT]
-    fleet = _await_fleet(refresher.history, pollers)
+    fleet = _await_fleet(history, pollers)
     now, dice, batch = round(time.time()), random.Random(1), Batch()
     for _, tracked in sorted(fleet.items()):
         steps = _steps(tracked.life.tpu, now, dice)
@@ -78,7 +78,7 @@ def add_week(refresher: Refresher) -> None:
     start, end = (now - hours * _HOUR for hours in _GAP)
     scopes = (poller.scope for poller in pollers if poller.scope.kind.holds_tpus)
     batch.gaps += (Gap(origin_of(scope), scope.name, start, end, "down") for scope in scopes)
-    refresher.history.add(batch, since=now - 8 * 24 * _HOUR)
+    history.add(batch, since=now - 8 * 24 * _HOUR)
 
 
 def _await_fleet(history: History, pollers: Sequence[Poller]) -> dict[str, Tracked]:

@@ -146,7 +146,7 @@ class _Application(BaseApplication):  # type: ignore[misc]
 
     def load(self) -> "Replica":
         """Called in the worker: Google's clients must not exist before the fork."""
-        from ..api.app import OPEN_PATHS
+        from ..api.paths import OPEN_PATHS
         from .replica import Replica
 
         logs.write_in_background()
@@ -185,13 +185,13 @@ class _Worker(Worker):  # type: ignore[misc]
         with self.app.stack:
             replica.refresher.start(_FIRST_LISTING_TIMEOUT)
             try:
-                if self.app.settings.demo:
+                if self.app.settings.demo and replica.history:
                     from .demo_history import add_week
 
-                    add_week(replica.refresher)
+                    add_week(replica.refresher, replica.history)
                 uvloop.run(self._serve(replica))
             finally:
-                replica.refresher.stop()
+                replica.stop()
 
     async def _serve(self, replica: "Replica") -> None:
         stop = asyncio.Event()

@@ -14,7 +14,7 @@ import trustme
 from tests.running import Service, eventually, metric
 from tests.service.rig import cloud_source, node_name
 from tpu_discovery import Client, Denied, InvalidRequest, Unavailable
-from tpu_discovery_service.api.app import OPEN_PATHS
+from tpu_discovery_service.api.paths import OPEN_PATHS
 from tpu_discovery_service.front.access import AcceptedTokens, AccessControl
 
 MASTER = "/tpus/train/master"

@@ -9,7 +9,7 @@ import pytest
 
 from tests.running import eventually
 from tests.service.rig import cloud_source, node_name
-from tpu_discovery_service.api.app import OPEN_PATHS
+from tpu_discovery_service.api.paths import OPEN_PATHS
 from tpu_discovery_service.front.access import AcceptedTokens, AccessControl
 
 MASTER = "/tpus/train/master"

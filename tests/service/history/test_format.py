@@ -38,7 +38,7 @@ def test_a_history_of_format_1_is_read_and_continued(emulator, tmp_path):
         replica.refresher.pollers[source.scope].refresh()
         later = get(f"/events?after={saved['next']}").json["events"]
     finally:
-        replica.refresher.stop()
+        replica.stop()
     assert [event["type"] for event in saved["events"]] == ["appeared", "ready", "preempted"]
     expected = {"name": "train", "zone": ZONE, "chips": 8, "spot": True, "labels": {"team": "vision"}}
     assert expected.items() <= saved["events"][-1].items()

@@ -26,7 +26,7 @@ from tests.issuer import AUDIENCE, DISCOVERY, EMAIL, StandInIssuer
 from tests.running import Reply, Service, eventually
 from tests.service.rig import cloud_source, node_name
 from tpu_discovery import Client, Denied, InvalidRequest
-from tpu_discovery_service.api.app import OPEN_PATHS
+from tpu_discovery_service.api.paths import OPEN_PATHS
 from tpu_discovery_service.front.access import AcceptedTokens, AccessControl
 from tpu_discovery_service.identity.checks import CheckLimits, Checks
 from tpu_discovery_service.identity.issuers import GOOGLE, IAP, allowing, parse_issuer

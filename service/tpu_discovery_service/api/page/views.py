@@ -11,13 +11,14 @@ from werkzeug.exceptions import NotFound
 from tpu_discovery import InvalidRequest
 
 from ...fleet import node_pool
-from ...front.sign_in import is_page
 from ...history.events import EventType
 from ...history.file import HistoryUnavailable
+from ...history.recorder import History
 from ...refresh.refresher import Refresher
 from ..history import event_filter
 from ..operations import openapi_document
 from ..parameters import PLACE, names
+from ..paths import is_page
 from ..problems import Refused, explain
 from ..revalidation import ask
 from . import changes, detail, history, links, mistakes, queue, reference, table
@@ -34,8 +35,8 @@ _PARAMETERS: dict[str | None, mistakes.Known] = {
 }
 
 
-def blueprint(refresher: Refresher) -> Blueprint:
-    routes, pages = Blueprint("page", __name__), _Pages(refresher)
+def blueprint(refresher: Refresher, kept: History) -> Blueprint:
+    routes, pages = Blueprint("page", __name__), _Pages(refresher, kept)
     routes.get("/")(pages.fleet)
     routes.get("/fleet/<name>")(pages.tpu)
     routes.get("/history")(pages.history)
@@ -49,8 +50,9 @@ def blueprint(refresher: Refresher) -> Blueprint:
 
 
 class _Pages:
-    def __init__(self, refresher: Refresher) -> None:
+    def __init__(self, refresher: Refresher, kept: History) -> None:
         self._refresher = refresher
+        self._history = kept
         self._render = Templates().render
         self._contents = functools.cache(lambda: reference.contents(openapi_document()))
 
@@ -84,7 +86,7 @@ class _Pages:
         return self._render("tpu.html", tpu=detail.detail(page.outcome, page.place, number), **shared)
 
     def history(self) -> Response:
-        params, kept = mistakes.parameters(_known()), self._refresher.history
+        params, kept = mistakes.parameters(_known()), self._history
         wanted = event_filter(params, kept, since=None if params.text("until") else "7d")
         before, number = params.count("before"), params.count("page") or 1
         if wanted.since > min(wanted.until, time.time()):
@@ -131,11 +133,11 @@ class _Pages:
         return self._render("mistake.html", 400, title="This link has a mistake", words=str(error), ways=ways)
 
     def _recent(self) -> changes.Latest:
-        tail = self._refresher.history.tail
+        tail = self._history.tail
         events = tuple(event for _, event in tail.events)
         return changes.Latest(
             events,
-            readable=bool(tail.database) and not self._refresher.history.failing,
+            readable=bool(tail.database) and not self._history.failing,
             since=events[-1].time if tail.floor and events else None,
         )
 

@@ -1,4 +1,4 @@
-"""Turns the errors of Google's libraries into a cause and a fix, for the service and for the commands.
+"""Turns the errors of Google's libraries into a cause and a fix.
 
 An error is classified by its `ErrorInfo`, or by its message if it has none. One that is not recognised gets
 no advice, and Google's message is passed on.
