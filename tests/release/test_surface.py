@@ -12,10 +12,12 @@ from tests.release.compatibility import breaks
 from tpu_discovery import Client
 
 RECORDED = yaml.safe_load(Path(__file__).with_name("surface.yaml").read_text())
+# Two of them start a process for each of dozens of probes.
+PARTS = [pytest.param(part, marks=[pytest.mark.slow] * (part in ("commands", "variables"))) for part in RECORDED]
 
 
 @pytest.mark.timeout(300)
-@pytest.mark.parametrize("part", RECORDED)
+@pytest.mark.parametrize("part", PARTS)
 def test_nothing_of_the_release_is_removed_or_changed(part):
     # In a process of its own, since it stands in for JAX and TensorFlow.
     command = [sys.executable, "-m", "tests.release.surface", part]
