@@ -19,7 +19,8 @@ services:
       - --storage.tsdb.path=/prometheus
     depends_on: [demo]
     volumes:
-      - ./prometheus:/etc/prometheus:ro
+      - ./prometheus/prometheus.yml:/etc/prometheus/prometheus.yml:ro
+      - ./helm/tpu-discovery/alerts.yml:/etc/prometheus/alerts.yml:ro
       - samples:/prometheus
     ports:
       - "127.0.0.1:9090:9090"

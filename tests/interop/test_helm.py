@@ -407,7 +407,7 @@ def test_host_network_pods_are_admitted_or_else_helm_warns(helm, render, change,
 
 def test_the_alert_rules_are_prometheus_own_for_this_releases_job(render):
     source = (ROOT / "deploy/prometheus/alerts.yml").read_text()
-    assert (CHART / "alerts.yml").read_text() == source, "copy deploy/prometheus/alerts.yml into the chart"
+    assert (ROOT / "deploy/prometheus/alerts.yml").resolve() == (CHART / "alerts.yml").resolve()
     objects = render(LEAST | {"monitoring": MONITORS, "fullnameOverride": "tpus"})
     assert {only(objects, kind)["metadata"]["name"] for kind in ("Service", "PodMonitoring")} == {"tpus"}
     expected = yaml.safe_load(source)

@@ -1,7 +1,7 @@
 # Severity "critical" is meant to page, and "warning" to open a ticket.
 # One job is one deployment. Its replicas each list every scope, so a scope gets one alert, not one a replica.
 # Queued resources, node pools and notices are auxiliary: TPUs resolve without them, so they never page.
-# Helm reads no file outside a chart, so deploy/prometheus and the chart each have this one. A test keeps them equal.
+# Helm reads no file outside a chart, so this one lives there. deploy/prometheus/alerts.yml is a link to it.
 groups:
   - name: tpu-discovery
     rules:

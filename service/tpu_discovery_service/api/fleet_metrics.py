@@ -3,10 +3,11 @@
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from datetime import datetime
 
 from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
+
+from tpu_discovery._rules.times import unix_seconds
 
 from ..fleet.queued_resource import DEAD
 from ..fleet.scope import Kind
@@ -88,12 +89,12 @@ def _maintenance_start(tpu: Tpu) -> float | None:
     """Maintenance that is under way has started by now, whatever start it gives."""
     if not (window := tpu.notices.maintenance):
         return None
-    start, now = _seconds(window.start), time.time()
+    start, now = unix_seconds(window.start), time.time()
     return min(start or now, now) if window.status == "ONGOING" else start
 
 
 def _planned_end(tpu: Tpu) -> float | None:
-    return _seconds(tpu.notices.ends_at)
+    return unix_seconds(tpu.notices.ends_at)
 
 
 def _symptom_count(tpu: Tpu) -> float | None:
@@ -102,10 +103,6 @@ def _symptom_count(tpu: Tpu) -> float | None:
 
 def _unhealthy(tpu: Tpu) -> float | None:
     return tpu.status is Status.UNHEALTHY
-
-
-def _seconds(timestamp: str | None) -> float | None:
-    return datetime.fromisoformat(timestamp).timestamp() if timestamp else None
 
 
 def _dead_requests(snapshot: Snapshot, now: float) -> Metric:

@@ -412,7 +412,7 @@ paths:
           schema: {type: string, pattern: "^[0-9a-f]{8}-[0-9]{1,18}-[0-9]{1,12}$"}
         - name: wait
           in: query
-          description: Hold the request for up to this many seconds while there is no event to give.
+          description: Hold the request for up to this many seconds, or a duration such as `1m30s`, while there is no event to give.
           schema: {type: number, minimum: 0, maximum: 300}
       responses:
         "200":
@@ -840,7 +840,7 @@ components:
     max_age:
       name: max_age
       in: query
-      description: Answer 503 if the listing is older than this many seconds.
+      description: Answer 503 if the listing is older than this many seconds, or a duration such as `1m30s`.
       schema: {type: number, minimum: 0}
     generation:
       name: generation
@@ -868,7 +868,8 @@ components:
       name: wait
       in: query
       description: >-
-        Hold the request for up to this many seconds. With If-None-Match: until the answer differs, else 304.
+        Hold the request for up to this many seconds, or a duration such as `1m30s`.
+        With If-None-Match: until the answer differs, else 304.
         Without: through `not_found`, `not_ready`, `unhealthy` and 503.
       schema: {type: number, minimum: 0, maximum: 300}
     fresh:

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Collection, Mapping
-from datetime import UTC, datetime
 from enum import StrEnum
 from typing import TypeVar
 
@@ -11,11 +10,11 @@ from flask import request
 from tpu_discovery import InvalidRequest
 from tpu_discovery._rules.addresses import parse_port
 from tpu_discovery._rules.names import check_names, is_name, is_project
-from tpu_discovery._rules.times import duration_seconds
+from tpu_discovery._rules.times import unix_seconds
 
 from ..fleet.scope import Place
 from ..fleet.tpu import Status
-from ..front.request import MAX_WAIT, SECONDS
+from ..front.request import MAX_WAIT, parse_seconds
 from ..queries.list_tpus import Filter
 from ..queries.lookup import AddressOptions
 from ..sources.table import tpu_source_names
@@ -47,7 +46,11 @@ class Parameters:
                 raise InvalidRequest(detail, cause="unknown_parameter", parameter=name[:80])
         # The front removes these when they are valid.
         if "wait" in self._args:
-            raise bad_value("wait", self.text("wait") or "", f"a number of seconds from 0 to {MAX_WAIT}")
+            raise bad_value(
+                "wait",
+                self.text("wait") or "",
+                f"a number of seconds from 0 to {MAX_WAIT}, or a duration such as 1m30s",
+            )
         if "fresh" in self._args:
             raise bad_value("fresh", self.text("fresh") or "", "true or false")
 
@@ -95,25 +98,24 @@ class Parameters:
 
     def seconds(self, name: str) -> float | None:
         value = self.text(name)
-        if value is not None and not re.fullmatch(SECONDS, value):
-            raise bad_value(name, value, "a number of seconds, such as 10 or 0.5")
-        return None if value is None else float(value)
+        if value is not None and parse_seconds(value) is None:
+            raise bad_value(name, value, "a number of seconds, such as 0.5, or a duration such as 1m30s")
+        return None if value is None else parse_seconds(value)
 
     def time(self, name: str, now: float, default: str | None = None) -> float | None:
         """Return Unix seconds, from an RFC 3339 time or one that counts back from `now`."""
         value = default if (given := self.text(name)) is None else given
         if value is None:
             return None
-        if (ago := duration_seconds(value)) is not None:
+        # Eight digits or more are a date or a Unix time, and never so many seconds ago.
+        if not re.fullmatch(r"[0-9]{8,}(\.[0-9]+)?", value) and (ago := parse_seconds(value)) is not None:
             return max(0, now - ago)
-        try:  # a + that was not escaped arrives as a space
-            moment = datetime.fromisoformat(re.sub(r"(:[0-9.]+) ", r"\1+", value).upper())
-            seconds = moment.replace(tzinfo=moment.tzinfo or UTC).astimezone(UTC).timestamp()
-            return min(max(0, seconds), _LAST_SECOND)
-        except (ValueError, OverflowError):
+        seconds = unix_seconds(re.sub(r"(:[0-9.]+) ", r"\1+", value))  # an unescaped + arrives as a space
+        if seconds is None:
             raise bad_value(
                 name, value, "a time such as 2026-01-02T03:04:05Z, or 90m, 1h or 7d for so long ago"
-            ) from None
+            )
+        return min(max(0, seconds), _LAST_SECOND)
 
     def names(self) -> frozenset[str]:
         """Given as a comma list in `name`, or by repeating it."""

@@ -154,10 +154,9 @@ class ScopeState:
         )
 
     def covers_zone(self, zone: str | None) -> bool:
-        own, only = self.scope.zone, self.scope.only_zones
-        if only and not (zone and any(within(each, zone) for each in only)):
-            return False
-        return (own is None or within(zone, own)) and not _within_any(zone, self.split_off)
+        own = self.scope.zone
+        inside = self.scope.includes(zone) and (own is None or within(zone, own))
+        return inside and not _within_any(zone, self.split_off)
 
     def failed(self, failure: Failure, now: float) -> Self:
         return replace(self, failure=failure, failed_at=now if self.failed_at is None else self.failed_at)

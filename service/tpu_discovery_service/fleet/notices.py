@@ -5,7 +5,8 @@ Times are RFC 3339 in UTC, to the second, so they compare as text. Field names a
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from datetime import UTC, datetime
+
+from tpu_discovery._rules.times import parse_time
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,9 +58,5 @@ def merge(notices: Iterable[Notices]) -> Notices:
 
 def to_utc(text: str | None) -> str | None:
     """Rewrite an RFC 3339 time in UTC, to the second. Return None if it is missing or malformed."""
-    try:
-        time = datetime.fromisoformat((text or "").upper())
-        time = time.astimezone(UTC).replace(tzinfo=None) if time.tzinfo else time
-    except (ValueError, OverflowError):
-        return None
-    return f"{time.isoformat(timespec='seconds')}Z"
+    time = parse_time(text)
+    return f"{time.replace(tzinfo=None).isoformat(timespec='seconds')}Z" if time else None

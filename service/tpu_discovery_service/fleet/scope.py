@@ -84,6 +84,10 @@ class Scope:
     endpoint: str = ""
     """Where it is listed from. Two emulators, or two clusters, may have scopes of one name."""
 
+    def includes(self, location: str | None) -> bool:
+        """Whether `only_zones` lets in this zone, or some zone of this region."""
+        return not self.only_zones or any(within(zone, location or "") for zone in self.only_zones)
+
 
 @dataclass(frozen=True)
 class Reading:

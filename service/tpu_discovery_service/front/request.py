@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 from urllib.parse import unquote_to_bytes
 
+from tpu_discovery._rules.times import duration_seconds
+
 from ..identity.verdict import Verdict
 
 CLOSE = b"Connection: close\r\n"
@@ -22,9 +24,8 @@ HEADERS = PROXY_HEADERS | frozenset(
 """The headers that the front reads. Others are dropped as they arrive."""
 
 MAX_WAIT = 300
-SECONDS = r"[0-9]+(?:\.[0-9]+)?(?:[eE][-+]?[0-9]+)?"
 
-_SECONDS = re.compile(SECONDS)
+_NUMBER = re.compile(r"[0-9]+(?:\.[0-9]+)?(?:[eE][-+]?[0-9]+)?")
 
 
 @dataclass(slots=True)
@@ -78,8 +79,8 @@ class Url:
         self.wait: float | None = None
         self.fresh: bool | None = None
         if waits := self.own.pop("wait", None):
-            if len(waits) == 1 and _SECONDS.fullmatch(waits[0]) and float(waits[0]) <= MAX_WAIT:
-                self.wait = float(waits[0])
+            if len(waits) == 1 and (wait := parse_seconds(waits[0])) is not None and wait <= MAX_WAIT:
+                self.wait = wait
             else:
                 rest += _pairs(query, b"wait")
         if fresh := self.own.pop("fresh", None):
@@ -100,8 +101,13 @@ def preferences(header: bytes) -> Preferences:
     """RFC 7240's Prefer header. Of two preferences with one name, the first counts."""
     items = header.decode("latin-1").lower().replace(" ", "").split(",")
     given = dict(item.partition(";")[0].partition("=")[::2] for item in reversed(items))
-    wait = given.get("wait", "")
-    return Preferences("fresh" in given, min(float(wait), MAX_WAIT) if _SECONDS.fullmatch(wait) else None)
+    wait = parse_seconds(given.get("wait", ""))
+    return Preferences("fresh" in given, None if wait is None else min(wait, MAX_WAIT))
+
+
+def parse_seconds(text: str) -> float | None:
+    """Return the length of `90` or `1h30m`, or None. `float` would also take `nan`, signs and spaces."""
+    return float(text) if _NUMBER.fullmatch(text) else duration_seconds(text)
 
 
 def _pairs(query: bytes, key: bytes) -> list[bytes]:

@@ -5,7 +5,8 @@ since a lost TPU has to be deleted too.
 """
 
 from dataclasses import dataclass, replace
-from datetime import datetime
+
+from tpu_discovery._rules.times import unix_seconds
 
 from ..fleet.tpu import BY_GOOGLE, Api, Ending, Status, Tpu
 from .events import EventType
@@ -94,7 +95,7 @@ def advance(
     else:
         life, events, tpu = old, [], _with_known_hardware(tpu, old.tpu)
         if request and old.announced not in (None, request.uid):  # its node was listed first
-            life = replace(old, queued_at=None if old.started_at else seconds(request.created))
+            life = replace(old, queued_at=None if old.started_at else unix_seconds(request.created))
             events.append(EventType.REQUESTED)
     before, gone = life.tpu, tpu.status is Status.GONE
     never_ready = _is_never_ready(life, listed, watched)
@@ -184,10 +185,6 @@ def reason(kind: EventType, tpu: Tpu) -> str | None:
     return tpu.reason or (tpu.health if tpu.status is Status.UNHEALTHY else None)
 
 
-def seconds(timestamp: str | None) -> float | None:
-    return datetime.fromisoformat(timestamp).timestamp() if timestamp else None
-
-
 def _must_wait(old: Life | None, listed: Listed) -> bool:
     tpu = listed.tpu
     if tpu.unresolved and (old is None or old.ended):
@@ -213,7 +210,9 @@ def _begin(old: Life | None, listed: Listed) -> tuple[Life, list[EventType]]:
         events.append(EventType.REQUESTED if queued else EventType.APPEARED)
     # One that takes the place of a working TPU has its status until we see otherwise.
     status = old.tpu.status if old and replaces and not queued else Status.NOT_READY
-    queued_at = None if listed.has_addresses else seconds(requested)  # with addresses, it may have run before
+    queued_at = (
+        None if listed.has_addresses else unix_seconds(requested)
+    )  # with addresses, it may have run before
     announced = (old and (old.announced or old.request)) or ""
     return Life(tpu=replace(tpu, status=status), queued_at=queued_at, announced=announced), events
 

@@ -8,13 +8,15 @@ from dataclasses import dataclass, replace
 
 from cachetools import LRUCache
 
+from tpu_discovery._rules.times import unix_seconds
+
 from ..fleet.replacement import fingerprint, replaced_by
 from ..fleet.scope import Kind, Scope
 from ..fleet.tpu import BY_GOOGLE, Ending, Status, Tpu, digest
 from ..refresh.changes import Refresh, identity
 from .clock import Step
 from .events import Event, EventType, Sighting, origin_of, scope_key
-from .lifecycle import Life, Listed, advance, is_another, overdue_ending, reason, seconds, vanished
+from .lifecycle import Life, Listed, advance, is_another, overdue_ending, reason, vanished
 from .observer import Instant, Key, Moment, Observation, Observer
 
 MOST_UNWRITTEN = 50_000  # events, or observations, kept while the database fails
@@ -224,7 +226,7 @@ class Tracker:
         if self._is_old_news(old, seen, listed.tpu):
             kinds = []
             if old is None:
-                started_at = life.started_at and seconds(listed.tpu.created)
+                started_at = life.started_at and unix_seconds(listed.tpu.created)
                 life = replace(life, started_at=started_at, announced=life.request)
         complete = not (old and seen.blind) or old.beside_namesakes
         if old and (old.life, old.scopes, old.beside_namesakes) == (life, seen.scopes, complete):
@@ -294,7 +296,7 @@ class Tracker:
         if served is None or served.key == seen.key:
             return False
         listed = self._observer.saved.get(seen.scopes[0], 0)
-        return (seconds(tpu.created) or 0) <= max(listed, seconds(served.life.tpu.created) or 0)
+        return (unix_seconds(tpu.created) or 0) <= max(listed, unix_seconds(served.life.tpu.created) or 0)
 
 
 def _is_hidden(old: Tracked | None, seen: Observation) -> bool:
@@ -329,7 +331,7 @@ def _sightings(
             not_before=interval.not_before,
             once=bool(life.request or not old) and kind in _ONCE,
             aliases=_aliases(life) if kind.value in BY_GOOGLE else (),
-            created=seconds(life.tpu.created),
+            created=unix_seconds(life.tpu.created),
             queue_seconds=_queue_seconds(kinds, before, life, interval) if kind is delivery else None,
             run_seconds=life.lasted if kind is EventType.PREEMPTED else None,
         )
@@ -384,11 +386,11 @@ def _queue_seconds(
     """The first of `kinds` may begin another life."""
     queued_at, ready_at = before.queued_at if before else None, life.started_at
     if kinds[0] in (EventType.REQUESTED, EventType.APPEARED, EventType.REPLACED):
-        queued_at = seconds(life.tpu.notices.requested) if kinds[0] is EventType.REQUESTED else None
+        queued_at = unix_seconds(life.tpu.notices.requested) if kinds[0] is EventType.REQUESTED else None
     # The request's time is by Google's clock, which may be ahead of ours.
     if not (queued_at and ready_at and queued_at <= ready_at):
         return None
-    earliest = interval.last_seen if ready_at == interval.now else seconds(life.tpu.created) or 0
+    earliest = interval.last_seen if ready_at == interval.now else unix_seconds(life.tpu.created) or 0
     return ready_at - queued_at if ready_at - earliest <= _LONGEST_DOUBT else None
 
 

@@ -9,6 +9,8 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 
+from tpu_discovery._rules.backoff import backoff
+
 from ..fleet import bare_names
 from ..fleet.listing import ScopeStates, after_reading
 from ..fleet.scope import Failure, Kind, Reading
@@ -232,10 +234,10 @@ class Schedule:
         self._early_wanted = False
 
     def end(self, now: float, *, failed: bool) -> None:
-        self._failures = min(self._failures + 1, MOST_INTERVALS) if failed else 0
+        self._failures = self._failures + 1 if failed else 0
         self._next_watch_read = now + WATCH_GAP
         self._early_wanted &= not failed
-        intervals = min(2**self._failures, MOST_INTERVALS)
+        intervals = backoff(self._failures, 1, MOST_INTERVALS)
         # Jitter keeps replicas out of step. It only shortens the pause, so the stated bounds hold. An early
         # refresh gets none, so that constant misses replace regular refreshes and do not add to them.
         jitter = 1.0 if self._was_early else random.uniform(0.9, 1.0)

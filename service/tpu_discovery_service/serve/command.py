@@ -7,9 +7,11 @@ import ipaddress
 import os
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from tpu_discovery._rules.addresses import split_endpoint
+from tpu_discovery._rules.times import duration, duration_seconds
 
 from ..flags import Flag, Values, existing_file, matching
 from ..identity.issuers import parse_issuer
@@ -17,9 +19,11 @@ from ..sources.google.endpoint import DiscoveryUrl, Endpoint
 from ..sources.table import SOURCES
 
 _FEWEST_SECONDS, _MOST_SECONDS = 0.01, 365 * 86400
+_MOST_DAYS = 100_000
 
 _EPILOG = """\
 Each flag has a variable, such as TPU_DISCOVERY_MAX_STALE. A flag that repeats takes a comma list there.
+SECONDS and DAYS may also be a duration, such as 1h30m.
 
 examples:
   tpu-discovery serve --demo
@@ -60,17 +64,17 @@ def _path_prefix(text: str) -> str:
 
 
 def _seconds(text: str) -> float:
-    if not (
-        re.fullmatch(r"[0-9]+\.?[0-9]*|\.[0-9]+", text) and _FEWEST_SECONDS <= float(text) <= _MOST_SECONDS
-    ):
-        raise ValueError(f"it must be a number of seconds from {_FEWEST_SECONDS} to {_MOST_SECONDS}")
-    return float(text)
+    with suppress(ValueError):
+        if _FEWEST_SECONDS <= (seconds := duration(text)) <= _MOST_SECONDS:
+            return seconds
+    raise ValueError(f"it must be seconds from {_FEWEST_SECONDS} to {_MOST_SECONDS}, as in 90 or 1h30m")
 
 
 def _days(text: str) -> float:
-    if not (re.fullmatch(r"[0-9]{1,5}(\.[0-9]+)?", text) and float(text)):
-        raise ValueError("it must be a number of days above 0, such as 30")
-    return float(text)
+    seconds = duration_seconds(f"{text}d" if text.replace(".", "").isdigit() else text) or 0
+    if not 0 < seconds < _MOST_DAYS * 86400:
+        raise ValueError("it must be a number of days above 0, such as 30, or a duration such as 36h")
+    return seconds / 86400
 
 
 def _count(text: str) -> int:

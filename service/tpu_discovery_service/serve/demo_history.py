@@ -6,11 +6,13 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from tpu_discovery._rules.times import unix_seconds
+
 from ..emulator.demo import PROJECT
 from ..fleet.tpu import Status, Tpu, digest
 from ..history.database import Batch
 from ..history.events import Event, EventType, Gap, Sighting, origin_of, scope_key
-from ..history.lifecycle import reason, seconds
+from ..history.lifecycle import reason
 from ..history.recorder import History
 from ..history.tracker import Tracked
 from ..refresh.poller import Poller
@@ -91,7 +93,7 @@ def _await_fleet(history: History, pollers: Sequence[Poller]) -> dict[str, Track
 
 
 def _steps(tpu: Tpu, now: float, dice: random.Random) -> list[_Step]:
-    requested = seconds(tpu.notices.requested)
+    requested = unix_seconds(tpu.notices.requested)
     if requested and tpu.status is Status.GONE:
         return [(requested, "queued"), (requested + _HOUR, "failed")]
     if requested and tpu.status is Status.NOT_READY:

@@ -1,6 +1,8 @@
 """Each route's answers, options and errors."""
 
 import json
+import time
+from datetime import datetime
 
 import pytest
 
@@ -254,6 +256,19 @@ def test_a_refusal_gives_the_generation_that_it_is_about(fleet):
             fleet.get(f"/tpus/{name}/master").json["generation"]
             == fleet.get(f"/tpus/{name}").json["generation"]
         )
+
+
+def test_a_length_of_time_is_a_number_of_seconds_or_a_duration(fleet):
+    fleet.now += 80
+    for age, status in (("90", 200), ("1m30s", 200), ("1h30m", 200), ("70", 503), ("1m10s", 503)):
+        assert fleet.get(f"/tpus/train/master?max_age={age}").status == status
+    for wait, status in (("90", 200), ("4m60s", 200), ("5m1s", 400), ("1m30", 400)):
+        assert fleet.get(f"/tpus/train/master?wait={wait}").status == status
+    for since, seconds in (("90", 90), ("1h30m", 5400)):
+        before = time.time()
+        start = datetime.fromisoformat(fleet.get(f"/report?since={since}").json["since"]).timestamp()
+        assert before - 0.01 <= start + seconds <= time.time()
+    assert fleet.get("/report?since=1767225600").json["parameter"] == "since"
 
 
 def test_max_age(fleet):

@@ -12,6 +12,9 @@ import pytest
 
 from tests.running import COMMAND, Service, eventually
 from tests.service.rig import OTHER_ZONE, PROJECT, ZONE, node_name
+from tpu_discovery._cli import main
+from tpu_discovery_service.serve import logs
+from tpu_discovery_service.serve.command import FLAGS
 
 
 @pytest.fixture
@@ -21,9 +24,25 @@ def inventory(tmp_path):
     return path
 
 
-def refusal(*flags, env=None):
+@pytest.fixture
+def refusal(capsys, monkeypatch):
+    """Runs `serve` in this process. It must end before it would start a worker."""
+
+    def run(*flags, **variables):
+        for name, value in variables.items():
+            monkeypatch.setenv(name, value)
+        status = main(["serve", *flags])
+        output, errors = capsys.readouterr()
+        assert (status, output, errors.count("\n")) == (2, "", 1), errors
+        return errors
+
+    monkeypatch.setattr(logs, "configure", lambda: pytest.fail("the service was about to start"))
+    return run
+
+
+def refusal_of_a_process(*flags):
     ended = subprocess.run(
-        [COMMAND, "serve", *flags], capture_output=True, text=True, env=env, check=False, timeout=60
+        [COMMAND, "serve", *flags], capture_output=True, text=True, check=False, timeout=60
     )
     assert (ended.returncode, ended.stdout, ended.stderr.count("\n")) == (2, "", 1), ended.stderr
     return ended.stderr
@@ -39,6 +58,8 @@ def refusal(*flags, env=None):
         ("--demo --refresh soon", "--refresh 'soon'"),
         ("--demo --refresh 0", "seconds from"),
         ("--demo --refresh nan", "seconds from"),
+        ("--demo --refresh 1h30", "90 or 1h30m"),
+        ("--demo --history-days 0h", "days above 0"),
         ("--demo --refresh 400", "Make --max-stale the greater"),
         ("--demo --bind 8400", "HOST:PORT"),
         ("--demo --bind 127.0.0.1:99999", "HOST:PORT"),
@@ -59,27 +80,37 @@ def refusal(*flags, env=None):
         ("--demo --colour", "--colour"),
     ],
 )
-def test_a_bad_flag_gets_one_line(flags, words):
+def test_a_bad_flag_gets_one_line(refusal, flags, words):
     assert words in refusal(*flags.split())
 
 
-def test_a_bad_variable_is_named():
-    assert "TPU_DISCOVERY_DEMO 'maybe'" in refusal(env=os.environ | {"TPU_DISCOVERY_DEMO": "maybe"})
+def test_every_length_of_time_is_a_number_or_a_duration():
+    lengths = {"SECONDS": [90, 5400], "DAYS": [90, 1 / 16]}
+    flags = [flag for flag in FLAGS if flag.metavar in lengths]
+    assert {flag.metavar for flag in flags} == lengths.keys()
+    for flag in flags:
+        assert [flag.parse("90"), flag.parse("1h30m")] == lengths[flag.metavar], flag.name
 
 
-def test_a_cluster_with_no_project_names_its_flag_and_its_variable():
-    line = refusal(env=os.environ | {"TPU_DISCOVERY_GKE_CLUSTER": "us-central2/main"})
+def test_a_bad_variable_is_named(refusal):
+    assert "TPU_DISCOVERY_DEMO 'maybe'" in refusal(TPU_DISCOVERY_DEMO="maybe")
+
+
+def test_a_cluster_with_no_project_names_its_flag_and_its_variable(refusal):
+    line = refusal(TPU_DISCOVERY_GKE_CLUSTER="us-central2/main")
     assert "'us-central2/main', in --gke-cluster or TPU_DISCOVERY_GKE_CLUSTER" in line
 
 
 def test_a_busy_port_gets_one_line():
     with socket.create_server(("127.0.0.1", 0)) as busy:
-        assert "already in use" in refusal("--demo", "--bind", f"127.0.0.1:{busy.getsockname()[1]}")
+        assert "already in use" in refusal_of_a_process(
+            "--demo", "--bind", f"127.0.0.1:{busy.getsockname()[1]}"
+        )
 
 
 def test_a_broken_file_that_is_the_only_source_gets_one_line(inventory):
     inventory.write_text('[{"name": ')
-    assert "tpus.json" in refusal("--inventory", str(inventory), "--bind", "127.0.0.1:0")
+    assert "tpus.json" in refusal_of_a_process("--inventory", str(inventory), "--bind", "127.0.0.1:0")
 
 
 def test_a_file_that_is_the_only_source_is_opened_and_warned_of_once(inventory):

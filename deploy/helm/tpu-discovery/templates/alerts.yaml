@@ -1,7 +1,7 @@
 {{- $monitoring := .Values.monitoring }}
 {{- if ($monitoring.alerts).enabled }}
 {{- $name := include "tpu-discovery.name" . }}
-{{- /* alerts.yml is a copy of deploy/prometheus/alerts.yml. Both kinds of monitor give the job this name. */}}
+{{- /* Both kinds of monitor give the job this name. */}}
 {{- $rules := .Files.Get "alerts.yml" | replace `job=~".*tpu-discovery.*"` (printf "job=%q" $name) | fromYaml }}
 {{- if $monitoring.serviceMonitor.enabled }}
 ---

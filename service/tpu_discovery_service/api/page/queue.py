@@ -3,8 +3,9 @@
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 
+from tpu_discovery._rules.times import unix_seconds
+
 from ...fleet.tpu import Status, Tpu
-from ...history.lifecycle import seconds
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ def _requests(tpus: Iterable[Tpu]) -> list[QueuedRequest]:
             groups.setdefault(_key(tpu), []).append(tpu)
     requests = (
         QueuedRequest(
-            own[0], len(own), sum(tpu.chips or 0 for tpu in own), seconds(own[0].notices.requested) or 0
+            own[0], len(own), sum(tpu.chips or 0 for tpu in own), unix_seconds(own[0].notices.requested) or 0
         )
         for own in groups.values()
     )

@@ -4,11 +4,11 @@ import re
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from datetime import datetime
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 from tpu_discovery._rules.addresses import DEFAULT_PORT, is_host
+from tpu_discovery._rules.times import unix_seconds
 
 from ...fleet.accelerators import Hardware, Machine, chips_in, machine_hardware, parse_machine_type
 from ...fleet.notices import Maintenance, Notices, merge, to_utc
@@ -314,7 +314,7 @@ def _describe(error: Error) -> str:
 
 def _milliseconds(time: str) -> int:
     """Return a time as a number, or 0. A generation must not depend on how the time is written."""
-    return round(datetime.fromisoformat(time.upper()).timestamp() * 1000) if to_utc(time) else 0
+    return round((unix_seconds(time) or 0) * 1000)
 
 
 def _worker(interface: Interface) -> Worker:

@@ -12,7 +12,7 @@ from ...flags import Values
 from ...fleet.accelerators import parse_machine_type
 from ...fleet.scope import Reading, Scope, within
 from ...fleet.tpu import Api, Tpu
-from .. import CaveatLog, Source, odd_name
+from .. import CaveatLog, Source, chosen_zones, odd_name
 from ..google.connection import Connection, shared_connection
 from ..google.endpoint import DiscoveryUrl, Endpoint
 from ..google.errors import Call
@@ -35,7 +35,7 @@ _CHECK_CREATED_BY = "If that lasts, check the instance's created-by metadata."
 
 
 def open_sources(values: Values) -> list[Source]:
-    zones = () if "-" in values["zone"] else values["zone"]
+    zones = chosen_zones(values)
     api, by_name = values["api-endpoint"], values["order"] is not None
     return [
         ComputeSource(api, each, zones, by_name=by_name, shared=shared_connection(api))
@@ -78,10 +78,10 @@ class ComputeSource:
         with self._api.session(Call(self._project, "compute.instances.list"), deadline) as session:
             # Instances come first, so that the group of a new instance is sure to be listed.
             hosts, groups = self._hosts.read(session, deadline), self._groups.read(session, deadline)
-            unreachable = frozenset(filter(self._wants, hosts.unreachable | groups.unreachable))
+            unreachable = frozenset(filter(self.scope.includes, hosts.unreachable | groups.unreachable))
             self._references.begin(session, deadline)
             listed = self._tpus(list(hosts.by_name.values()), groups.by_name, unreachable)
-            tpus = [self._with_last_identity(tpu) for tpu in listed if self._wants(tpu.zone)]
+            tpus = [self._with_last_identity(tpu) for tpu in listed if self.scope.includes(tpu.zone)]
         self._identities = {(tpu.region or tpu.zone, tpu.name): (tpu.uid, tpu.created) for tpu in tpus}
         skipped = [odd_name(tpu.name) for tpu in tpus if not is_name(tpu.name)]
         self._caveats.update([*skipped, *self._references.end()])
@@ -94,10 +94,6 @@ class ComputeSource:
         uid, created = self._identities.get((tpu.region or tpu.zone, tpu.name), (None, None))
         return replace(tpu, uid=uid, created=created) if tpu.created in (None, created) else tpu
 
-    def _wants(self, location: str | None) -> bool:
-        zones = self.scope.only_zones
-        return not zones or any(within(zone, location or "") for zone in zones)
-
     def _tpus(
         self, hosts: list[Host], groups: dict[str, Group], unreachable: frozenset[str]
     ) -> Iterator[Tpu]:
@@ -109,7 +105,7 @@ class ComputeSource:
         for path, group in groups.items():
             kind, location, _ = path.split("/", 2)
             own = members.pop(GroupName(location, group.name), [])
-            if any(map(is_gke_node, own)) or not self._wants(own[0].zone if own else location):
+            if any(map(is_gke_node, own)) or not self.scope.includes(own[0].zone if own else location):
                 continue
             if not (found := self._slice(group, location, own, regional=kind == "regions")):
                 lone += own

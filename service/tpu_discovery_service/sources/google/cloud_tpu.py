@@ -13,7 +13,7 @@ from ...fleet.node import Node
 from ...fleet.notices import NO_NOTICES, Notices, to_utc
 from ...fleet.scope import Kind, Reading, Scope, within
 from ...fleet.tpu import Tpu
-from .. import CaveatLog, Source, SourceError, odd_name
+from .. import CaveatLog, Source, SourceError, chosen_zones, odd_name
 from .connection import Connection, TpuApi, shared_connection
 from .endpoint import DiscoveryUrl, Endpoint
 from .errors import MALFORMED, Call, time_left
@@ -36,7 +36,7 @@ def open_sources(values: Values) -> Iterator[Source]:
 
     Each project also gets a source of notices, unless the endpoint has only gRPC.
     """
-    api, zones = values["api-endpoint"], [] if "-" in values["zone"] else values["zone"]
+    api, zones = values["api-endpoint"], chosen_zones(values)
     connection = shared_connection(api)
     for project in values["project"]:
         for zone in zones or [None]:
@@ -165,12 +165,12 @@ class NoticeSource:
         deadline = time.monotonic() + timeout
         with self._api.session(self._call, deadline) as session:
             listed = self._lister.read(partial(alpha_page, session, self._call), deadline)
-        lost = frozenset(filter(self._wanted, listed.unreachable))
+        lost = frozenset(filter(self.scope.includes, listed.unreachable))
         # An unreachable zone keeps its notices: that they cannot be read does not withdraw them.
         known = {key: each for key, each in self._known.items() if any(within(key[0], z) for z in lost)}
         for node in listed.by_name.values():
             notices, place = node.notices, zone_and_id(node.name, "nodes", self.scope.zone)
-            if notices != NO_NOTICES and place and self._wanted(place[0]):
+            if notices != NO_NOTICES and place and self.scope.includes(place[0]):
                 zone, name = place
                 created = to_utc(node.create_time)
                 same = Node(
@@ -179,10 +179,6 @@ class NoticeSource:
                 known[zone, same.uid] = notices
         self._known = known
         return Reading((), lost, notices={uid: each for (_, uid), each in sorted(known.items())})
-
-    def _wanted(self, location: str) -> bool:
-        only = self.scope.only_zones
-        return not only or any(within(zone, location) for zone in only)
 
 
 class Lister:

@@ -11,6 +11,8 @@ from typing import Generic
 
 from msgspec import MsgspecError
 
+from tpu_discovery._rules.backoff import backoff
+
 from ...fleet.scope import Failure
 from .. import SourceError
 from .cluster import ClusterApi, NotInstalled, VersionExpired, WatchEvent, malformed
@@ -87,8 +89,8 @@ class Informer(Generic[Record]):
                 if resuming:  # a server that ends every watch at once must not be flooded
                     self._stopping.wait(began + self._timing.min_backoff - time.monotonic())
             else:
-                pause = min(self._timing.min_backoff * 2**failures, self._timing.max_backoff)
-                failures = min(failures + 1, 16)
+                pause = backoff(failures, self._timing.min_backoff, self._timing.max_backoff)
+                failures += 1
                 self._stopping.wait(pause * random.uniform(0.5, 1))
 
     def _attempt(self) -> bool:
