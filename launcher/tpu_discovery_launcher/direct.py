@@ -1,7 +1,7 @@
 """`--direct`: a replica on a thread of the command's own process, reached over socket pairs.
 
 It listens on no port and writes no file. The command line finds this module by its entry point, and calls
-`add_flags` and `prepare`.
+`add_flags` and `read_flags`.
 """
 
 import argparse
@@ -12,12 +12,13 @@ import signal
 import socket
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack
 from typing import Any
 
 from tpu_discovery import InvalidRequest, Unavailable
+from tpu_discovery._cli.direct import Subject
 from tpu_discovery._rules.names import TpuRef
 from tpu_discovery_service.flags import Values, parse_value
 from tpu_discovery_service.fleet.scope import Kind
@@ -50,56 +51,40 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         flag.add_to(group)
 
 
-def prepare(args: argparse.Namespace, named: TpuRef | None) -> "DirectReplica":
-    """Return a replica that has not started. In `args`, restore the flags that `add_flags` replaced.
-
-    `named` is the TPU that the command asks about. Raises InvalidRequest.
-    """
+def read_flags(args: argparse.Namespace, named: TpuRef | None) -> "LocalReplica":
+    """Return a replica that has not started. `named` is the TPU that the command asks about."""
     values: dict[str, Any] = {flag.name: flag.read(args, os.environ) for flag in LISTING_FLAGS}
     if named and named.project and named.zone and not args.project:
         values["project"] = (_parse("project", "The name's project", named.project),)
         values["zone"] = (_parse("zone", "The name's zone", named.zone),)
     values["api-endpoint"] = read_api(values, os.environ)
-
-    shows_pools = vars(args).get("shows_pools", False)
-    types = [each for each in SOURCES if each.lists_tpus != shows_pools]
-    has_others = any(each.is_on(values | {"project": (), "compute": False}) for each in types)
-    if shows_pools and not has_others:
-        raise InvalidRequest("With --direct, name the cluster: --gke-cluster [PROJECT/]LOCATION/NAME.")
-    if not shows_pools:
-        values["gke-cluster"] = ()
-
-    # Beside a file or a cluster, --project adds a source, and must not hide their TPUs.
-    args.project = None if has_others else _only(args.project)
-    args.zone, args.namespace, args.order = _only(args.zone), _only(args.namespace), values["order"]
-    needs_project = not has_others or values["compute"] or not all(each[0] for each in values["gke-cluster"])
-    return DirectReplica(
-        values, types, needs_project=needs_project, notices=vars(args).get("shows_notices", False)
-    )
+    shared = {
+        # Beside a file or a cluster, --project adds a source, and must not hide their TPUs.
+        "project": None if _has_own_sources(_source_types("tpus"), values) else _only(args.project),
+        "zone": _only(args.zone),
+        "namespace": _only(args.namespace),
+        "order": values["order"],
+    }
+    return LocalReplica(values, shared)
 
 
-class DirectReplica:
-    def __init__(
-        self, values: Values, types: Sequence[SourceType], *, needs_project: bool, notices: bool
-    ) -> None:
+class LocalReplica:
+    """The command line's `LocalService`."""
+
+    def __init__(self, values: Values, shared_flags: Mapping[str, str | None]) -> None:
         self._timing = read_timing(values)
         self.listing_timeout = self._timing.deadline
+        self.shared_flags = shared_flags
         self._values = values
-        self._types = types
-        self._needs_project = needs_project
-        self._notices = notices
         self._undo = ExitStack()
         self._once = threading.Lock()
         self._started: Future[None] = Future()
 
-    def start(self, timeout: float) -> None:
-        """Start, unless that is done, and wait up to `timeout` seconds for the first listings.
-
-        Raises InvalidRequest or Unavailable if nothing can be listed until the user acts.
-        """
+    def start(self, subject: Subject, timeout: float) -> None:
+        """Raises InvalidRequest or Unavailable if nothing can be listed until the user acts."""
         if self._once.acquire(blocking=False):
             _silence_logs(self._undo)
-            threading.Thread(target=self._run, args=(timeout,), name="replica", daemon=True).start()
+            threading.Thread(target=self._run, args=(subject, timeout), name="replica", daemon=True).start()
         self._started.result()
 
     def connect(self) -> socket.socket:
@@ -112,11 +97,11 @@ class DirectReplica:
             self._loop.call_soon_threadsafe(self._stop.set)
         self._undo.close()
 
-    def _run(self, timeout: float) -> None:
+    def _run(self, subject: Subject, timeout: float) -> None:
         # Every thread of the replica inherits this, so that signals reach the command's own threads.
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         try:
-            replica = Replica(self._open(timeout), self._timing, _POLICY)
+            replica = Replica(_open(self._values, subject, timeout), self._timing, _POLICY)
             try:
                 replica.refresher.start(timeout)
                 _check_listings(replica.refresher.store.snapshot)
@@ -129,22 +114,38 @@ class DirectReplica:
                 raise
             self._started.set_exception(error)
 
-    def _open(self, timeout: float) -> list[Source]:
-        values = dict(self._values)
-        if values["project"] or self._needs_project:
-            _start_grpc()
-            values["project"] = values["project"] or (_default_project(values, timeout),)
-        for off in (each for each in SOURCES if not each.is_on(values)):
-            values |= {flag.name: () for flag in off.filters}  # they still narrow the answer
-        check_flags(values)
-        sources = open_all(self._types, values)
-        return [source for source in sources if self._notices or source.scope.kind is not Kind.NOTICES]
-
     async def _serve(self, replica: Replica) -> None:
         self._loop, self._stop = asyncio.get_running_loop(), asyncio.Event()
         self._adopt = replica.adopt
         self._started.set_result(None)
         await replica.serve([], self._stop, lambda: None)
+
+
+def _open(given: Values, subject: Subject, timeout: float) -> list[Source]:
+    values, types = dict(given), _source_types(subject)
+    has_own = _has_own_sources(types, values)
+    if subject != "node pools":
+        values["gke-cluster"] = ()
+    elif not has_own:
+        raise InvalidRequest("With --direct, name the cluster: --gke-cluster [PROJECT/]LOCATION/NAME.")
+    needs_project = not has_own or values["compute"] or not all(each[0] for each in values["gke-cluster"])
+    if values["project"] or needs_project:
+        _start_grpc()
+        values["project"] = values["project"] or (_default_project(values, timeout),)
+    for off in (each for each in SOURCES if not each.is_on(values)):
+        values |= {flag.name: () for flag in off.filters}  # they still narrow the answer
+    check_flags(values)
+    sources = open_all(types, values)
+    return [each for each in sources if subject == "tpus and notices" or each.scope.kind is not Kind.NOTICES]
+
+
+def _source_types(subject: Subject) -> list[SourceType]:
+    return [each for each in SOURCES if each.lists_tpus != (subject == "node pools")]
+
+
+def _has_own_sources(types: Sequence[SourceType], values: Values) -> bool:
+    """Return whether the flags name a source other than a project, such as a file or a cluster."""
+    return any(each.is_on({**values, "project": (), "compute": False}) for each in types)
 
 
 def _only(given: Sequence[str] | None) -> str | None:

@@ -1,4 +1,4 @@
-"""The release, taken from git history, works with this checkout: as client, as service, and in an upgrade."""
+"""The release, taken from git history, works with this checkout: as its client, and through an upgrade."""
 
 import contextlib
 import doctest
@@ -24,7 +24,6 @@ TRAIN = f"{fleet.PLACE}/nodes/train"
 # The second is this machine.
 ADDRESSES = ["192.0.2.9", "127.0.0.1"]
 CLUSTER = f"projects/{fleet.PROJECT}/locations/us-central2/clusters/main"
-MIXED = pytest.mark.parametrize(("client", "server"), [("released", "current"), ("current", "released")])
 
 # Each command line, and its exit code.
 LOOK_UPS = {
@@ -225,45 +224,43 @@ def test_the_released_python_examples_run(release, page, tmp_path):
         run(sys.executable, "-c", "\n".join(code), cwd=tmp_path, env=env)
 
 
-@MIXED
-def test_look_ups_and_errors_are_as_between_released_programs(client, server, cloud, serve, start):
+def test_look_ups_and_errors_are_as_between_released_programs(cloud, serve, start):
     cloud.create(TRAIN, addresses=ADDRESSES)
     cloud.put(fleet.node("preempted", fleet.hosts(91, 92), state="PREEMPTED"))
     cloud.put(fleet.node("unhealthy", fleet.hosts(93, 94), health="UNHEALTHY_MAINTENANCE"))
     cloud.put(fleet.node("creating", [], state="CREATING"))
     for zone, host in (("us-east5-a", 95), ("us-east5-b", 96)):
         cloud.create(f"{fleet.PLACE}/nodes/twin".replace(fleet.ZONE, zone), addresses=fleet.hosts(host))
-    reference, service = serve("released", state="other"), serve(server)
+    reference, service = serve("released", state="other"), serve("current")
 
     for line, status in LOOK_UPS.items():
-        both = start("released", reference, *line.split()), start(client, service, *line.split())
+        both = start("released", reference, *line.split()), start("released", service, *line.split())
         wanted, printed = (ended(process, status) for process in both)
         if "--json" in line:
             wanted, printed = json.loads(wanted), as_in(json.loads(wanted), json.loads(printed))
         assert printed == wanted, line
 
 
-@MIXED
-def test_a_token_is_needed_and_an_outage_falls_back(client, server, programs, emulator, start, tmp_path):
+def test_a_token_is_needed_and_an_outage_falls_back(programs, emulator, start, tmp_path):
     emulator.cloud.fail(503)
     (tmp_path / "tokens").write_text("the-right-token")
     flags = ("--project", fleet.PROJECT, "--api-endpoint", emulator.url, "--token-file", tmp_path / "tokens")
-    with Service(*flags, command=(programs[server], "serve"), env=environment()) as service:
-        ended(start(client, service, "master", "train", TPU_DISCOVERY_TOKEN="a-wrong-token"), 7)
+    with Service(*flags, command=(programs["current"], "serve"), env=environment()) as service:
+        ended(start("released", service, "master", "train", TPU_DISCOVERY_TOKEN="a-wrong-token"), 7)
         token = {"TPU_DISCOVERY_TOKEN": "the-right-token"}
-        ended(start(client, service, "master", "train", **token), 6)
+        ended(start("released", service, "master", "train", **token), 6)
         own = {"TPU_NAME": "train", "TPU_WORKER_HOSTNAMES": "192.0.2.9,192.0.2.3"}
         assert (
-            ended(start(client, service, "master", "train", **token, **own), 0) == "grpc://192.0.2.9:8470\n"
+            ended(start("released", service, "master", "train", **token, **own), 0)
+            == "grpc://192.0.2.9:8470\n"
         )
 
 
-@MIXED
-def test_waits_end_when_the_tpu_is_ready_or_gone(client, server, cloud, serve, start):
-    service = serve(server)
-    nameless = start(client, service, "env", "--framework", "jax", "--wait", "120", "--json")
-    watch = start(client, service, "watch", "train", "--json")
-    waits = [start(client, service, "wait", name) for name in ("train", "doomed")]
+def test_waits_end_when_the_tpu_is_ready_or_gone(cloud, serve, start):
+    service = serve("current")
+    nameless = start("released", service, "env", "--framework", "jax", "--wait", "120", "--json")
+    watch = start("released", service, "watch", "train", "--json")
+    waits = [start("released", service, "wait", name) for name in ("train", "doomed")]
 
     def next_change():
         return json.loads(watch.stdout.readline())["status"]
@@ -283,10 +280,9 @@ def test_waits_end_when_the_tpu_is_ready_or_gone(client, server, cloud, serve, s
     assert (next_change(), ended(waits[1], 5)) == ("gone", "")
 
 
-@MIXED
-def test_a_loss_stops_its_own_job_and_no_other(client, server, cloud, serve, supervise):
+def test_a_loss_stops_its_own_job_and_no_other(cloud, serve, supervise):
     cloud.create(TRAIN, addresses=ADDRESSES)
-    service = serve(server)
+    service = serve("current")
     nodes = f"{fleet.PLACE}/nodes"
     losses = {
         "": lambda: cloud.preempt(TRAIN),
@@ -294,8 +290,8 @@ def test_a_loss_stops_its_own_job_and_no_other(client, server, cloud, serve, sup
         "external --rank 1": lambda: cloud.update(f"{nodes}/external", id="7"),
         "sweep --rank 1": lambda: cloud.preempt(f"{nodes}/sweep-10"),
     }
-    jobs = {line: supervise(client, service, *line.split()) for line in losses}
-    unhealthy = supervise(client, service, "ipv6", "--rank", "1")
+    jobs = {line: supervise("released", service, *line.split()) for line in losses}
+    unhealthy = supervise("released", service, "ipv6", "--rank", "1")
     cloud.update(f"{nodes}/ipv6", health="UNHEALTHY_MAINTENANCE")
 
     for line, lose in losses.items():
@@ -309,11 +305,8 @@ def test_a_loss_stops_its_own_job_and_no_other(client, server, cloud, serve, sup
 def test_jobs_run_on_through_an_upgrade_until_a_preemption(cloud, serve, supervise):
     cloud.create(TRAIN, addresses=ADDRESSES)
     service = serve("released")
-    clients = ("released", "current")
-    doomed = [supervise(client, service, *name) for client in clients for name in ((), ("train",))]
-    others = [
-        supervise(client, service, name, "--rank", "1") for client in clients for name in ("sweep", "jobset")
-    ]
+    doomed = [supervise("released", service, *name) for name in ((), ("train",))]
+    others = [supervise("released", service, name, "--rank", "1") for name in ("sweep", "jobset")]
     jobs = doomed + others
 
     def stopped():

@@ -1,6 +1,5 @@
 """`--direct`: the real command against the emulator, with no service."""
 
-import ast
 import json
 import os
 import shlex
@@ -14,11 +13,13 @@ from pathlib import Path
 import pytest
 
 from tests.running import COMMAND, eventually
+from tests.service import conftest
 from tests.service.rig import OTHER_ZONE, PROJECT, ZONE, node_name
 from tpu_discovery._cli import main
-from tpu_discovery._cli.direct import ADVICE
 from tpu_discovery_service.sources.google.cloud_tpu import open_sources
 from tpu_discovery_service.sources.google.endpoint import Endpoint
+
+emulator, cloud, start = conftest.emulator, conftest.cloud, conftest.start
 
 HOSTS = "192.0.2.9\n192.0.2.3\n"
 FILE = '{"name": "saved", "state": "READY", "networkEndpoints": [{"ipAddress": "192.0.2.5"}]}'
@@ -297,11 +298,3 @@ def test_no_token_command_is_run(cli, monkeypatch, tmp_path, line):
     monkeypatch.setenv("TPU_DISCOVERY_TOKEN_COMMAND", shlex.join(["touch", str(ran)]))
     status, _, errors = cli(line, "--direct")
     assert (status, ran.exists()) == (0, False), errors
-
-
-def test_the_service_still_gives_the_advice_that_direct_rewords():
-    service = Path(__file__).parents[2] / "service"
-    nodes = [node for path in service.rglob("*.py") for node in ast.walk(ast.parse(path.read_bytes()))]
-    docstrings = {node.value for node in nodes if isinstance(node, ast.Expr)}
-    texts = [str(node.value) for node in nodes if isinstance(node, ast.Constant) and node not in docstrings]
-    assert [old for old in ADVICE if not any(old.strip() in text for text in texts)] == []

@@ -13,7 +13,9 @@ from tpu_discovery import Client
 
 RECORDED = yaml.safe_load(Path(__file__).with_name("surface.yaml").read_text())
 # Two of them start a process for each of dozens of probes.
-PARTS = [pytest.param(part, marks=[pytest.mark.slow] * (part in ("commands", "variables"))) for part in RECORDED]
+PARTS = [
+    pytest.param(part, marks=[pytest.mark.slow] * (part in ("commands", "variables"))) for part in RECORDED
+]
 
 
 @pytest.mark.timeout(300)

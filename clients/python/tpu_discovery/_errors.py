@@ -6,8 +6,8 @@ from __future__ import annotations
 class DiscoveryError(Exception):
     """A name did not resolve. The message names the cause and the fix.
 
-    `code` is the HTTP API's error code. Some errors also have a `cause`, a stable word finer than the code,
-    and the `parameter` that is at fault. `problem` is the service's whole answer, with members such as
+    `code` is the HTTP API's error code, and `cause` a stable word that may be finer. `parameter` names the
+    query parameter at fault, if one is. `problem` is the service's whole answer, with members such as
     `state` and `candidates`; it is empty when the error did not come from the service.
     """
 
@@ -25,7 +25,7 @@ class DiscoveryError(Exception):
         super().__init__(detail)
         self.code = code or self.code
         self.problem = problem or {}
-        self.cause = cause
+        self.cause = cause or self.code
         self.parameter = parameter
 
 

@@ -14,7 +14,7 @@ from .._http.settings import DEFAULT_URL, check_token, token_variables
 from .._http.tokens import COMMAND, Tokens
 from .._resolve.resolver import Listener, Resolver
 from .._rules.times import duration
-from .direct import DirectService, Replica
+from .direct import DirectService, LocalService, Subject
 from .output import TerminalListener
 
 if TYPE_CHECKING:
@@ -134,10 +134,10 @@ def add_period(parser: argparse.ArgumentParser, default: str) -> None:
     group.add_argument("--until", metavar="TIME", help="before this time (default: now)")
 
 
-def client(args: argparse.Namespace) -> Client:
+def client(args: argparse.Namespace, subject: Subject = "tpus") -> Client:
     """Return a Client, for calls that have no fallback and give no warnings."""
     made = Client(DEFAULT_URL, token="")
-    made._service = service(args)
+    made._service = service(args, subject)
     return made
 
 
@@ -145,32 +145,28 @@ def timeout(args: argparse.Namespace) -> float:
     """Return --timeout. With --direct, the default leaves time for a listing to fail and say why."""
     if args.timeout is not None:
         return check_timeout(args.timeout)
-    replica: Replica | None = vars(args).get("replica")
-    if replica:
-        return min(TIMEOUT + replica.listing_timeout, 86400)
+    if local := _direct(args):
+        return min(TIMEOUT + local.listing_timeout, 86400)
     return _TIMEOUT_WITH_COMMAND if token_variables()[:1] == [COMMAND] else TIMEOUT
 
 
-def tokens(args: argparse.Namespace) -> Tokens:
-    """Return the same tokens each time, so that a command which asks in several ways gets only one."""
-    if "tokens" not in args:
-        args.tokens = check_token(None)
-    shared: Tokens = args.tokens
-    return shared
+def service(args: argparse.Namespace, subject: Subject = "tpus", tokens: Tokens | None = None) -> Service:
+    """Return the service. With --direct, the first call starts it, and waits for `subject` to be listed."""
+    if local := _direct(args):
+        return DirectService(local, subject, timeout(args))
+    return Service.at(args.url, tokens or check_token(None), timeout(args), args.use_proxy, args.ca_file)
 
 
-def service(args: argparse.Namespace) -> Service:
-    """Return the service. With --direct, the first call starts it, and waits for its listings."""
-    if "replica" in args:
-        return DirectService(args.replica, timeout(args))
-    return Service.at(args.url, tokens(args), timeout(args), args.use_proxy, args.ca_file)
-
-
-def resolver(args: argparse.Namespace, listener: Listener | None = None) -> Resolver:
+def resolver(
+    args: argparse.Namespace, listener: Listener | None = None, using: Service | None = None
+) -> Resolver:
     """Return a Resolver for one call. By default, its warnings go to standard error."""
-    wait = vars(args).get("wait")
-    fallback = not (args.no_fallback or "replica" in args)
-    return Resolver(service(args), fallback, listener or TerminalListener(), wait)
+    fallback = not (args.no_fallback or _direct(args))
+    return Resolver(using or service(args), fallback, listener or TerminalListener(), vars(args).get("wait"))
+
+
+def _direct(args: argparse.Namespace) -> LocalService | None:
+    return vars(args).get("direct") or None
 
 
 def options(args: argparse.Namespace) -> Options:

@@ -52,12 +52,12 @@ _HELP_FLAGS = ("-h", "--help")
 def main(argv: Sequence[str] | None = None) -> int:
     args = argparse.Namespace()
     status = _exit_code(list(sys.argv[1:] if argv is None else argv), args)
-    if replica := vars(args).get("replica"):
+    if not isinstance(local := vars(args).get("direct", False), bool):
         if argv is None:  # a thread that was in gRPC while Python shut down could abort the process
             with contextlib.suppress(BrokenPipeError, DiscoveryError):
                 terminal.show([])
             os._exit(status)
-        replica.stop()
+        local.stop()
     return status
 
 
@@ -144,8 +144,9 @@ def _run(argv: list[str], args: argparse.Namespace) -> int:
     if unknown:
         command = subparsers.choices.get(argv[0], parser)
         command.error(f"unrecognized arguments: {' '.join(unknown)}{_direct_hint(command, args, unknown)}")
-    if vars(args).get("direct") and "prepare_direct" in args:
-        args.replica = direct.prepare(args)
+    if vars(args).get("direct"):
+        local = direct.read_flags(args)
+        vars(args).update(local.shared_flags, direct=local)
     status: int = args.run(args)
     return status
 

@@ -10,12 +10,13 @@ from .. import flags, output, tables
 
 def add_command(subparsers: flags.Subparsers) -> None:
     parser = flags.add_command(subparsers, "describe", "show a TPU and its workers, in any state", _run)
-    parser.set_defaults(shows_notices=True)
     flags.add_name(parser)
 
 
 def _run(args: argparse.Namespace) -> int:
-    tpu = flags.client(args).describe(flags.names(args), order=args.order, **flags.place(args))
+    tpu = flags.client(args, "tpus and notices").describe(
+        flags.names(args), order=args.order, **flags.place(args)
+    )
     output.warn_if_stale(tpu)
     if args.json:
         terminal.show_json(tpu)

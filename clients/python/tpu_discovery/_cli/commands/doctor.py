@@ -13,7 +13,7 @@ import re
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Any, Literal, TypeVar
@@ -21,7 +21,7 @@ from typing import Any, Literal, TypeVar
 from ..._errors import Denied, DiscoveryError, InvalidRequest, NotFound
 from ..._http.renewal import RenewedTokens
 from ..._http.routes import Service
-from ..._http.settings import check_ca_file, check_urls, token_variables
+from ..._http.settings import check_ca_file, check_token, check_urls, token_variables
 from ..._http.token_sources import File
 from ..._http.tokens import COMMAND, FILE, FIXED, Token, Tokens, utc, without_beginnings
 from ..._resolve.environment import CONFIG, ENDPOINTS, NAME, Environment, UnusableVariables
@@ -37,6 +37,7 @@ from .. import flags, output
 
 T = TypeVar("T")
 _Environ = Mapping[str, str]
+_Connect = Callable[[], Service]
 
 _REPLICAS_AT_ONCE = 16
 _PASSWORD = re.compile(r"""[^\s/'":]*:[^\s/'"]*@""")
@@ -76,18 +77,21 @@ class _ReportListener(Listener):
 def add_command(subparsers: flags.Subparsers) -> None:
     summary = "explain how a name resolves on this machine, and what to fix"
     parser = flags.add_command(subparsers, "doctor", summary, _run)
-    parser.set_defaults(shows_notices=True)
     flags.add_name(parser)
 
 
 def _run(args: argparse.Namespace) -> int:
-    error, resolution_lines = _check_resolution(args)
+    tokens = None  # one for all checks, so that a token command runs once
+    with suppress(InvalidRequest):  # each check reports that
+        tokens = check_token(None)
+    connect = partial(flags.service, args, "tpus and notices", tokens)
+    error, resolution_lines = _check_resolution(args, connect)
     sections = {
-        **(_check_direct(args) if args.direct else _check_service(args)),
+        **(_check_direct(connect) if args.direct else _check_service(args, tokens)),
         "variables": _check_variables(os.environ),
         "resolution": resolution_lines,
     }
-    secrets = [*os.environ.get(FIXED, "").split(), *vars(args).get("tokens", Tokens()).seen]
+    secrets = [*os.environ.get(FIXED, "").split(), *(tokens.seen if tokens else ())]
     report = {name: [_without_secrets(line, secrets) for line in lines] for name, lines in sections.items()}
     if args.json:
         checks = [{"section": name, **asdict(line)} for name in report for line in report[name]]
@@ -109,14 +113,14 @@ def _as_text(report: Mapping[str, Sequence[ReportLine]]) -> Iterator[str]:
             )
 
 
-def _check_service(args: argparse.Namespace) -> dict[str, list[ReportLine]]:
-    settings, lines = _check_settings(args)
+def _check_service(args: argparse.Namespace, tokens: Tokens | None) -> dict[str, list[ReportLine]]:
+    settings, lines = _check_settings(args, tokens)
     return {"settings": lines, "replicas": _check_replicas(settings)}
 
 
-def _check_direct(args: argparse.Namespace) -> dict[str, list[ReportLine]]:
+def _check_direct(connect: _Connect) -> dict[str, list[ReportLine]]:
     try:
-        with closing(flags.service(args)) as service:
+        with closing(connect()) as service:
             scopes = service.scopes()
     except DiscoveryError as error:
         return {"sources": [ReportLine("error", "direct", str(error))]}
@@ -125,7 +129,9 @@ def _check_direct(args: argparse.Namespace) -> dict[str, list[ReportLine]]:
     return {"sources": [*listed, *_failing_scopes("direct", scopes)]}
 
 
-def _check_settings(args: argparse.Namespace) -> tuple[_ServiceSettings, list[ReportLine]]:
+def _check_settings(
+    args: argparse.Namespace, given: Tokens | None
+) -> tuple[_ServiceSettings, list[ReportLine]]:
     """Check each setting by itself, so that one bad one does not hide another."""
     errors: dict[str, ReportLine] = {}
 
@@ -137,7 +143,7 @@ def _check_settings(args: argparse.Namespace) -> tuple[_ServiceSettings, list[Re
             return None
 
     urls = attempt("url", lambda: check_urls(args.url)) or []
-    tokens = attempt("token", lambda: flags.tokens(args)) or Tokens()
+    tokens = given or attempt("token", lambda: check_token(None)) or Tokens()
     timeout = attempt("timeout", lambda: flags.timeout(args)) or flags.TIMEOUT
     ca_file = attempt("ca-file", lambda: check_ca_file(args.ca_file)) if any(u.tls for u in urls) else None
     settings = _ServiceSettings(list(map(str, urls)), tokens, timeout, args.use_proxy, ca_file or "")
@@ -299,17 +305,19 @@ def _explain_jax_process(environ: _Environ, _: str) -> str:
     return f"With no name, tpu_discovery.jax asks nothing: this is {place}."
 
 
-def _check_resolution(args: argparse.Namespace) -> tuple[DiscoveryError | None, list[ReportLine]]:
+def _check_resolution(
+    args: argparse.Namespace, connect: _Connect
+) -> tuple[DiscoveryError | None, list[ReportLine]]:
     """Resolve the name for real. Return the error, if there is one, and the report's lines."""
     listener = _ReportListener()
     try:
-        resolver = flags.resolver(args, listener)
+        resolver = flags.resolver(args, listener, connect())
         with closing(resolver.service):
             found = resolver.resolve(flags.names(args), flags.options(args))
     except DiscoveryError as error:
         return error, [*listener.lines, ReportLine("error", "result", output.explain(error))]
     fallback = [_check_fallback(args, found)] if found.origin == "service" and found.ordered else []
-    worker = [_check_worker(args)] if found.hosts else []
+    worker = [_check_worker(args, connect)] if found.hosts else []
     return None, [*listener.lines, _result(found), *fallback, *worker]
 
 
@@ -348,10 +356,12 @@ def _check_fallback(args: argparse.Namespace, found: Resolution) -> ReportLine:
     )
 
 
-def _check_worker(args: argparse.Namespace) -> ReportLine:
+def _check_worker(args: argparse.Namespace, connect: _Connect) -> ReportLine:
     """Report the rank that `env` and `exec` would give this machine."""
     try:
-        resolver = flags.resolver(args, _ReportListener())  # its warnings are in the report already
+        resolver = flags.resolver(
+            args, _ReportListener(), connect()
+        )  # its warnings are in the report already
         with closing(resolver.service):
             placement = find_placement(resolver, flags.names(args), None, flags.options(args))
         own_process(placement.worker_id, placement.containers, placement.inherited)

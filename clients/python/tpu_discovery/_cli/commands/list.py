@@ -10,12 +10,11 @@ from .. import flags, output, tables
 
 def add_command(subparsers: flags.Subparsers) -> None:
     parser = flags.add_command(subparsers, "list", "list the TPUs", _run)
-    parser.set_defaults(shows_notices=True)
     flags.add_filters(parser)
 
 
 def _run(args: argparse.Namespace) -> int:
-    tpus = flags.client(args).list(
+    tpus = flags.client(args, "tpus and notices").list(
         status=args.status,
         accelerator_type=args.accelerator_type,
         labels=flags.labels(args),

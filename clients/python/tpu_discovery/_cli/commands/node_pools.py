@@ -22,7 +22,6 @@ _PLAIN_KEY = re.compile(r"key|operator|value|effect|[a-z][a-z.]*/[a-z][a-z-]*")
 
 def add_command(subparsers: flags.Subparsers) -> None:
     parser = flags.add_command(subparsers, "node-pools", "show how to schedule onto GKE node pools", _run)
-    parser.set_defaults(shows_pools=True)
     parser.add_argument("name", nargs="?", metavar="NAME", help="one pool (default: all of them)")
     parser.add_argument("--cluster", metavar="[[PROJECT/]LOCATION/]NAME", help="only in this cluster")
     parser.add_argument(
@@ -33,7 +32,7 @@ def add_command(subparsers: flags.Subparsers) -> None:
 def _run(args: argparse.Namespace) -> int:
     if args.pod_spec and args.name is None:
         raise InvalidRequest("--pod-spec is for one pool. Give its name; `node-pools` lists them.")
-    pools = flags.client(args).node_pools(args.name, cluster=args.cluster)
+    pools = flags.client(args, "node pools").node_pools(args.name, cluster=args.cluster)
     output.warn_if_stale(pools)
     output.warn_if_incomplete(pools, "Pools")
     if args.json and args.pod_spec:
