@@ -89,7 +89,7 @@ def test_a_host_outside_the_tpu_is_told_the_fix(serve, cloud):
     ("lose", "cause"),
     [
         (lambda cloud: cloud.preempt(NODE), "PREEMPTED"),
-        (lambda cloud: cloud.delete(NODE), "No TPU named"),
+        (lambda cloud: cloud.delete(NODE), "No TPU is named"),
         (lambda cloud: cloud.create(NODE, addresses=ADDRESSES), "recreated"),
         (lambda cloud: cloud.create(NODE, state="CREATING", workers=0), "recreated"),
     ],

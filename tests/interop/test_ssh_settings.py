@@ -8,8 +8,8 @@ from tests.interop.cluster import Cluster
 from tests.interop.machine import tool
 from tests.interop.sshd import Hosts
 from tests.running import COMMAND
+from tpu_discovery._jobs import JobWorker
 from tpu_discovery_launcher.jobs.ssh import Ssh
-from tpu_discovery_launcher.jobs.workers import Worker
 
 LAX, STRICT = ADDRESSES = ("127.0.0.2", "127.0.0.3")
 
@@ -30,7 +30,7 @@ def effective(request, tmp_path, monkeypatch):
 
     def read(text, keyword, *, login=False, options=()):
         config.write_text(text)
-        ssh, workers = Ssh(None, options), [Worker(each, each, "ours", {}) for each in ADDRESSES]
+        ssh, workers = Ssh(None, options), [JobWorker(each, each, "ours", {}) for each in ADDRESSES]
         lines = [ssh.login(each, ["true"]) if login else ssh.shell(each, 120) for each in workers]
         printed = [subprocess.check_output([line[0], "-G", *line[1:]], text=True) for line in lines]
         return [

@@ -1,1 +1,1 @@
-"""`run` and `ssh`: reach a TPU's workers from an operator's machine, through the system's ssh."""
+"""Runs a job on a TPU's workers from an operator's machine, through the system's ssh."""

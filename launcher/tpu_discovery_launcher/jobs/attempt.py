@@ -13,14 +13,12 @@ from pathlib import Path
 from queue import Empty, SimpleQueue
 
 from tpu_discovery import Cancelled, DiscoveryError
-from tpu_discovery._rules import terminal
-from tpu_discovery._watch.loss import LossWatcher
+from tpu_discovery._jobs import JobWorker, LossWatch
+from tpu_discovery._rules import signals, terminal
 
-from . import signals
-from .connection import DONE, HEARTBEAT, START, Connection, Job, Report
+from .connection import DONE, HEARTBEAT, START, Connection, Program, Report
 from .output import Output
 from .ssh import FAILED, Ssh
-from .workers import Worker
 
 _HANDSHAKES = 64  # at once; more would only make each one slower, until they time out
 _FILES_PER_WORKER = 6
@@ -50,9 +48,9 @@ class Outcome:
 class Attempt:
     """Threads and signal handlers only put events on a queue, and the main thread acts on them."""
 
-    def __init__(self, workers: Sequence[Worker], job: Job, watcher: LossWatcher) -> None:
+    def __init__(self, workers: Sequence[JobWorker], program: Program, watcher: LossWatch) -> None:
         self._workers = workers
-        self._job = job
+        self._program = program
         self._watcher = watcher
         self._events: SimpleQueue[Report | DiscoveryError | int | None] = SimpleQueue()
         self._connections: dict[str, Connection] = {}
@@ -70,12 +68,14 @@ class Attempt:
         """Return once the job has ended everywhere. The caller cancels the watcher."""
         _allow_files(_FILES_PER_WORKER * len(self._workers))
         with ThreadPoolExecutor(_HANDSHAKES) as pool:  # ssh reads the user's config for each
-            lines = list(pool.map(lambda each: ssh.shell(each, self._job.heartbeat_timeout), self._workers))
+            lines = list(
+                pool.map(lambda each: ssh.shell(each, self._program.heartbeat_timeout), self._workers)
+            )
         handshakes = threading.Semaphore(_HANDSHAKES)
         output = Output(self._workers, log_dir, lambda: self._events.put(signal.SIGPIPE))
-        with output, signals.handled(self._on_signal), contextlib.ExitStack() as stack:
+        with output, signals.handled(signals.ending(), self._on_signal), contextlib.ExitStack() as stack:
             for worker, line in zip(self._workers, lines, strict=True):
-                connection = Connection(worker, line, self._job, output, self._events.put, handshakes)
+                connection = Connection(worker, line, self._program, output, self._events.put, handshakes)
                 self._connections[worker.name] = connection
                 stack.callback(connection.close)
                 connection.open()
@@ -98,7 +98,7 @@ class Attempt:
         count = len(self._workers)
         with self._progress:
             self._progress.step(f"to {_count(count)}")
-            self._wait(lambda: len(self._ready) == count or self._troubled(), self._job.connect_timeout)
+            self._wait(lambda: len(self._ready) == count or self._troubled(), self._program.connect_timeout)
         if len(self._ready) < count and not self._troubled():
             worker = next(each for each in self._workers if each.name not in self._ready)
             said = self._connections[worker.name].last_words or "There was no answer."
@@ -111,7 +111,9 @@ class Attempt:
 
         self._started = True
         self._send(START)
-        while not self._wait(lambda: all_succeeded() or self._troubled(), self._job.heartbeat_timeout / 8):
+        while not self._wait(
+            lambda: all_succeeded() or self._troubled(), self._program.heartbeat_timeout / 8
+        ):
             self._send(HEARTBEAT)
         return all_succeeded()
 
@@ -127,17 +129,17 @@ class Attempt:
             connection.stop()
         if self._started:
             cause = self._failure.message if self._failure else "The TPU is lost." if self._loss else ""
-            terminal.tell(f"{cause} Stopping the job, by force after {self._job.grace:g} s.".lstrip())
+            terminal.tell(f"{cause} Stopping the job, by force after {self._program.grace:g} s.".lstrip())
         signalled = len(self._signals)
         self._wait(
-            lambda: self._all_closed() or len(self._signals) > signalled, self._job.grace + _STOP_SECONDS
+            lambda: self._all_closed() or len(self._signals) > signalled, self._program.grace + _STOP_SECONDS
         )
 
     def _warn_of_unconfirmed(self) -> None:
         if (silent := self._unconfirmed()) and not self._loss:
             terminal.warn(
                 f"No word from {_some(silent)} that the job has stopped. A worker that is up stops it by "
-                f"itself within {self._job.heartbeat_timeout + self._job.grace:g} s."
+                f"itself within {self._program.heartbeat_timeout + self._program.grace:g} s."
             )
 
     def _check_for_loss(self) -> None:
@@ -153,8 +155,8 @@ class Attempt:
 
         if not settled():
             with terminal.Progress("waiting") as progress:
-                progress.step(f"up to {self._job.heartbeat_timeout:g} s, to hear whether the TPU is lost")
-                self._wait(settled, began + self._job.heartbeat_timeout - time.monotonic())
+                progress.step(f"up to {self._program.heartbeat_timeout:g} s, to hear whether the TPU is lost")
+                self._wait(settled, began + self._program.heartbeat_timeout - time.monotonic())
 
     def _wait(self, done: Callable[[], bool], seconds: float) -> bool:
         deadline = time.monotonic() + seconds
@@ -200,20 +202,20 @@ class Attempt:
     def _note_retry(self, name: str, cause: str) -> None:
         if not self._retried:
             self._retried = True
-            self._progress.tell(f"{name}: {cause} Trying for up to {self._job.connect_timeout:g} s.")
+            self._progress.tell(f"{name}: {cause} Trying for up to {self._program.connect_timeout:g} s.")
 
     def _note_exit(self, name: str, status: int) -> None:
         if status == 0:
             self._succeeded.add(name)
             return
         cause = f" ({signal.Signals(status - 128).name})" if status - 128 in list(signal.Signals) else ""
-        is_script = status == 127 and " " in self._job.command[0]
+        is_script = status == 127 and " " in self._program.command[0]
         fix = " For a shell's command line, write `-- sh -c '...'`." if is_script else ""
         self._fail(
             WorkerFailure(status, f"{name} failed first, with status {status}{cause}.{fix}", of_program=True)
         )
 
-    def _fail_to_connect(self, worker: Worker, cause: str) -> None:
+    def _fail_to_connect(self, worker: JobWorker, cause: str) -> None:
         fix = "Check --user, --network and your ssh config. Nothing was started."
         self._fail(
             WorkerFailure(FAILED, f"Cannot connect to {worker.name} ({worker.address}): {cause} {fix}")

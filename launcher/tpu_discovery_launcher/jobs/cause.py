@@ -4,7 +4,6 @@ import contextlib
 import math
 import time
 from collections.abc import Collection
-from dataclasses import replace
 from enum import Enum, auto
 
 from tpu_discovery import (
@@ -15,18 +14,13 @@ from tpu_discovery import (
     NotFound,
     NotReady,
     Resolution,
-    Unavailable,
 )
-from tpu_discovery._cli.output import WaitListener
-from tpu_discovery._http.options import Options
+from tpu_discovery._jobs import JobFinder
 from tpu_discovery._rules import terminal
 from tpu_discovery_service.fleet.queued_resource import DEAD
 from tpu_discovery_service.fleet.tpu import BY_GOOGLE, Ending
 
-from .workers import Finder
-
 _UNEXPLAINED_SECONDS = 900.0  # how long listings may show a loss and not its cause
-_POLL_SECONDS = 2.0  # a new listing with the same answer does not end a long poll
 
 
 class LossCause(Enum):
@@ -64,14 +58,13 @@ class LossCheck:
     """Create it while the job's TPU is listed. Each method asks for a listing made after its call."""
 
     def __init__(
-        self, finder: Finder, lost: Collection[str | None], wait: float | None, *, place: Options | None
+        self, finder: JobFinder, lost: Collection[str | None], wait: float | None, *, place: JobFinder | None
     ) -> None:
         """`place` is where the job's TPU is, and is needed only for `--on-loss`."""
-        self._service, self._ref = finder.service, finder.ref
-        self._anywhere = replace(finder.options, generation=None, allow=None).preferring_fresh()
+        self._anywhere = finder
         self._lost = lost
         self._wait = math.inf if wait is None else wait
-        self._tpu = place and self._describe(place)
+        self._tpu = place and _describe(place)
         self._removed_by_command = self._passed_over = False
         self._older = {(self._tpu["created"] or "", self._tpu["zone"])} if self._tpu else set()
         self.new_zone: str | None = None
@@ -81,25 +74,22 @@ class LossCheck:
 
     def find_stop(self) -> DiscoveryError | None:
         """After a failure with no loss, return the service's refusal if a person has stopped the TPU."""
-        try:
-            self._service.resolve(self._ref, replace(self._anywhere, fresh=None))
-        except DiscoveryError as error:
-            return error if error.problem.get("ending") == Ending.STOPPED else None
-        return None
+        error = self._anywhere.refusal()
+        return error if error and error.problem.get("ending") == Ending.STOPPED else None
 
     def unless_deleted(self, news: str) -> LossCause:
         """Return GOOGLE, REPLACED, or ABSENT if `--on-loss` itself removed it. Otherwise raise Gone."""
-        tpu, options = self._tpu, self._anywhere
-        cause = anywhere = self._observe(options)
+        tpu, finder = self._tpu, self._anywhere
+        cause = anywhere = self._observe(finder)
         # A request of the same name, dead or waiting, says nothing of the job's TPU.
         if (
             tpu
             and not tpu["namespace"]
             and cause in (LossCause.GOOGLE, LossCause.PERSON, LossCause.REQUESTED)
         ):
-            options = replace(options, project=tpu["project"], zone=tpu["zone"])
-            cause = self._observe(options)
-        now = self._describe(options) if cause is LossCause.GOOGLE else None
+            finder = finder.within(project=tpu["project"], zone=tpu["zone"])
+            cause = self._observe(finder)
+        now = _describe(finder) if cause is LossCause.GOOGLE else None
         if tpu and now and now["group"] != tpu["group"]:
             cause = LossCause.ABSENT
         if anywhere is LossCause.REQUESTED:
@@ -113,7 +103,7 @@ class LossCheck:
             raise Gone(f"{news} It is not known whether a person deleted it, so --on-loss is not run.")
         if cause is LossCause.PERSON or (cause is LossCause.ABSENT and not self._removed_by_command):
             raise Gone(f"{news} It was deleted or stopped, so --on-loss is not run.")
-        self.listed = (str(now["project"]), str(now["zone"]), self._ref.name) if now else ()
+        self.listed = (str(now["project"]), str(now["zone"]), finder.name) if now else ()
         self._older |= self._list_namesakes().keys()
         self.new_zone = None
         return LossCause.REPLACED if cause is LossCause.REQUESTED else cause
@@ -127,7 +117,7 @@ class LossCheck:
         zones = {zone for _, zone in [key for key in new if listed[key] != "gone"] or new[-1:]}
         if len(zones) == 1:
             self.new_zone, self._removed_by_command = zones.pop(), False
-            self._tpu = self._describe(replace(self._anywhere, zone=self.new_zone))
+            self._tpu = _describe(self._anywhere.within(zone=self.new_zone))
 
     def after_failure(self, *, removed: bool, refused: bool) -> LossCause:
         """The command is known to have `removed` what was listed, or has `refused` to take the name."""
@@ -139,60 +129,55 @@ class LossCheck:
         self._removed_by_command = cause is LossCause.ABSENT and (removed or self._removed_by_command)
         return cause
 
-    def _observe(self, options: Options) -> LossCause:
+    def _observe(self, finder: JobFinder) -> LossCause:
         began = time.monotonic()
         unexplained_since = math.inf
-        poll = self._service.poll(self._ref, options)
+        observations = finder.observe()
         with terminal.Progress("waiting") as progress:
             while True:
                 try:
-                    result = poll.next_fresh(time.monotonic() + _POLL_SECONDS)
+                    seen = next(observations)
                 except Ambiguous as error:
                     return classify(error, self._lost)
                 now = time.monotonic()
-                usable = not (result.stale or isinstance(result.outcome, Unavailable))
-                if not usable:
+                if not seen.usable:
                     unexplained_since = math.inf
                     progress.step("for a new listing, to tell who ended the TPU")
-                elif result.fresh or result.earliest >= began:
-                    if (cause := classify(result.outcome, self._lost)) is not LossCause.UNKNOWN:
+                elif seen.new:
+                    if (cause := classify(seen.outcome, self._lost)) is not LossCause.UNKNOWN:
                         return cause
                     unexplained_since = min(unexplained_since, now)
                     progress.step("for Google to say who ended the TPU")
                 if now >= min(began + self._wait, unexplained_since + _UNEXPLAINED_SECONDS):
                     return LossCause.UNKNOWN
 
-    def _describe(self, options: Options) -> Description | None:
-        with contextlib.suppress(DiscoveryError):
-            return self._service.summary(self._ref, options)
-        return None
-
     def _list_namesakes(self) -> dict[tuple[str, str | None], str]:
         """Return the status of each, by its creation time and zone."""
         with contextlib.suppress(DiscoveryError):
-            return {
-                (tpu["created"] or "", tpu["zone"]): tpu["status"]
-                for tpu in self._service.tpus(self._anywhere.place.query())
-                if self._ref.name in (tpu["name"], tpu.get("group"))
-            }
+            return {(tpu["created"] or "", tpu["zone"]): tpu["status"] for tpu in self._anywhere.namesakes()}
         return {}
+
+
+def _describe(finder: JobFinder) -> Description | None:
+    with contextlib.suppress(DiscoveryError):
+        return finder.describe()
+    return None
 
 
 class ReplacementLost(Exception):
     pass
 
 
-class SuccessorListener(WaitListener):
+class SuccessorCheck:
     """Ends the wait for a new TPU if a person deletes the one that was on its way, or Google takes it."""
 
-    def __init__(self, progress: terminal.Progress, lost: Collection[str | None], *, made: bool) -> None:
+    def __init__(self, lost: Collection[str | None], *, made: bool) -> None:
         """`made` says that the wait is for one that `--on-loss` was seen to make."""
-        super().__init__(progress)
         self._lost = lost
         self._made = made
         self._on_its_way = self._has_heard = False
 
-    def waiting(self, error: DiscoveryError) -> None:
+    def __call__(self, error: DiscoveryError) -> None:
         cause = classify(error, ())
         if self._made and cause is LossCause.GOOGLE:
             raise ReplacementLost
@@ -206,4 +191,3 @@ class SuccessorListener(WaitListener):
             and error.problem.get("generation") not in self._lost
         ):
             self._on_its_way = cause in (LossCause.REPLACED, LossCause.REQUESTED)
-        super().waiting(error)

@@ -18,11 +18,12 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from tpu_discovery._jobs import JobWorker
 from tpu_discovery._rules import frameworks
+from tpu_discovery._rules.backoff import backoff
 
 from . import ssh
 from .output import STDERR, STDOUT, Output
-from .workers import Worker
 
 START, HEARTBEAT, DONE = b"\n", b".", b"d"
 
@@ -36,7 +37,7 @@ _Blocks = Iterator[tuple[int, bytes]]
 
 
 @dataclass(frozen=True)
-class Job:
+class Program:
     """What every worker runs, and the limits in seconds."""
 
     command: Sequence[str]
@@ -58,7 +59,7 @@ class Report:
     dropped   The connection is over, or was never made, and `detail` says why.
     """
 
-    worker: Worker
+    worker: JobWorker
     kind: str
     detail: str = ""
 
@@ -68,16 +69,16 @@ class Connection:
 
     def __init__(
         self,
-        worker: Worker,
+        worker: JobWorker,
         line: Sequence[str],
-        job: Job,
+        program: Program,
         output: Output,
         report: Callable[[Report], None],
         handshakes: threading.Semaphore,
     ) -> None:
         self._worker = worker
         self._line = line
-        self._job = job
+        self._program = program
         self._output = output
         self._report = report
         self._handshakes = handshakes
@@ -131,7 +132,7 @@ class Connection:
 
     def _connect(self) -> _Blocks | None:
         """Try until the worker is ready, and return what it writes from then on."""
-        pause = _FIRST_PAUSE
+        failures = 0
         while True:
             with self._handshakes:
                 if blocks := self._handshake():
@@ -140,8 +141,8 @@ class Connection:
             if self._release() != ssh.FAILED or wrong_key:
                 return None
             self._tell("retrying", self.last_words)
-            self._stopped.wait(pause * random.uniform(0.5, 1))
-            pause = min(2 * pause, _LONGEST_PAUSE)
+            self._stopped.wait(backoff(failures, _FIRST_PAUSE, _LONGEST_PAUSE) * random.uniform(0.5, 1))
+            failures += 1
 
     def _handshake(self) -> _Blocks | None:
         with self._lock:
@@ -200,16 +201,16 @@ class Connection:
         return process.returncode
 
     def _script(self) -> bytes:
-        job = self._job
+        program = self._program
         settings = {
             "mark": self._mark,
             "tag": 2**40 + secrets.randbits(40),
-            "grace": math.ceil(job.grace),
-            "silence": math.ceil(job.heartbeat_timeout),
+            "grace": math.ceil(program.grace),
+            "silence": math.ceil(program.heartbeat_timeout),
         }
         assignments = " ".join(f"{name}={value}" for name, value in settings.items())
         variables = frameworks.shell(self._worker.variables)
-        return os.fsencode(f"{variables}set -- {shlex.join(job.command)}\n{assignments}\n{_SCRIPT}")
+        return os.fsencode(f"{variables}set -- {shlex.join(program.command)}\n{assignments}\n{_SCRIPT}")
 
     def _tell(self, kind: str, detail: str = "") -> None:
         self._report(Report(self._worker, kind, detail))

@@ -7,9 +7,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from tpu_discovery import InvalidRequest
+from tpu_discovery._jobs import JobWorker
 from tpu_discovery._rules import terminal
-
-from .workers import Worker
 
 STDOUT, STDERR = 1, 2
 
@@ -18,7 +17,7 @@ class Output(contextlib.ExitStack):
     """Closes its logs at the end of a `with` block. A full disk loses output, but does not end the job."""
 
     def __init__(
-        self, workers: Sequence[Worker], log_dir: Path | None, on_closed: Callable[[], None]
+        self, workers: Sequence[JobWorker], log_dir: Path | None, on_closed: Callable[[], None]
     ) -> None:
         super().__init__()
         width = max(len(each.name) for each in workers)
@@ -29,7 +28,7 @@ class Output(contextlib.ExitStack):
         self._logs = {each.name: self._open(log_dir, each) for each in workers} if log_dir else {}
         self.callback(self._logs.clear)
 
-    def write(self, worker: Worker, stream: int, lines: bytes) -> None:
+    def write(self, worker: JobWorker, stream: int, lines: bytes) -> None:
         if not lines:
             return
         if not lines.endswith((b"\n", b"\r")):
@@ -41,7 +40,7 @@ class Output(contextlib.ExitStack):
         with self._lock:
             self._write(stream, prefixed, "the output")
 
-    def _open(self, folder: Path, worker: Worker) -> int:
+    def _open(self, folder: Path, worker: JobWorker) -> int:
         try:
             folder.mkdir(parents=True, exist_ok=True)
             return self.enter_context((folder / f"{worker.name}.log").open("ab", buffering=0)).fileno()

@@ -7,10 +7,10 @@ import sys
 import time
 
 from tpu_discovery import Gone
-from tpu_discovery._rules import terminal
+from tpu_discovery._rules import signals, terminal
+from tpu_discovery._rules.backoff import backoff
 
 from ..provision.lost import note_lost
-from . import signals
 from .cause import LossCause, LossCheck
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 10.0, 300.0
@@ -19,30 +19,23 @@ _TRY_AGAIN = (5, 6)  # how `create` exits when no zone delivers, and when Google
 _NAME_TAKEN = 2
 
 
-class Interrupted(Exception):
-    def __init__(self, signal: int) -> None:
-        self.signal = signal
-
-
 class Restarts:
     def __init__(self, limit: int) -> None:
         self._limit = limit
         self._used = 0
-        self._pause = 0.0
+        self._in_a_row = 0  # restarts since the job last ran steadily
 
     def begin(self, news: str, ran_for: float, on_loss: str | None, check: LossCheck) -> None:
         """Return once there is a new TPU to wait for. Raise Gone if there will be none."""
         if ran_for >= _STEADY:
-            self._pause = 0.0
+            self._in_a_row = 0
         if not on_loss:
             self._take_one(news)
             return
         check.unless_deleted(news)
         while True:
             self._take_one(news)
-            if (
-                check.unless_deleted(news) is LossCause.REPLACED
-            ):  # asked again, since the pause can be minutes
+            if check.unless_deleted(news) is LossCause.REPLACED:  # again, since the pause can be minutes
                 return
             with note_lost(check.listed) as note:
                 status, removed = run_on_loss(on_loss, note.variables), note.forgotten
@@ -60,10 +53,11 @@ class Restarts:
         if self._used == self._limit:
             raise Gone(f"{news} No restart is left, of {self._limit}. Raise --max-restarts to allow more.")
         self._used += 1
-        when = f", in {self._pause:g} s" if self._pause else ""
+        pause = backoff(self._in_a_row - 1, _FIRST_PAUSE, _LONGEST_PAUSE) if self._in_a_row else 0
+        self._in_a_row += 1
+        when = f", in {pause:g} s" if pause else ""
         terminal.tell(f"{news} Restart {self._used} of {self._limit}{when}.")
-        time.sleep(self._pause)
-        self._pause = min(max(2 * self._pause, _FIRST_PAUSE), _LONGEST_PAUSE)
+        time.sleep(pause)
 
 
 def run_on_loss(command: str, variables: dict[str, str]) -> int:
@@ -81,7 +75,7 @@ def run_on_loss(command: str, variables: dict[str, str]) -> int:
 
     # With a trap, the shell waits for its current command before it exits.
     script = f"trap exit HUP INT TERM\n{command}"
-    with signals.handled(forward):
+    with signals.handled(signals.ending(), forward):
         process = subprocess.Popen(
             script,
             shell=True,
@@ -93,7 +87,7 @@ def run_on_loss(command: str, variables: dict[str, str]) -> int:
         while process.poll() is None:
             time.sleep(0.05)  # Python runs a signal's handler only when this thread wakes
     if received:
-        raise Interrupted(received[0])
+        raise signals.Interrupted(received[0])
     return process.returncode
 
 

@@ -7,9 +7,8 @@ import subprocess
 from collections.abc import Mapping, Sequence
 
 from tpu_discovery import DiscoveryError, InvalidRequest
+from tpu_discovery._jobs import JobWorker
 from tpu_discovery._rules.ssh import check_user
-
-from .workers import Worker
 
 FAILED = 255  # the exit status of ssh itself
 
@@ -34,7 +33,7 @@ class Ssh:
             raise DiscoveryError("There is no ssh on PATH. Install OpenSSH's client.")
         self._start = [program, *(["-l", user] if check_user(user) and user else []), *_flags(options)]
 
-    def login(self, worker: Worker, command: Sequence[str]) -> list[str]:
+    def login(self, worker: JobWorker, command: Sequence[str]) -> list[str]:
         """Return the line for a person's session. ssh retries only the connection, never the command."""
         start = [*self._start, *_flags(["RemoteCommand=none"] if command else [])]
         end = ["--", worker.address, *([shlex.join(command)] if command else [])]
@@ -43,7 +42,7 @@ class Ssh:
         retries = {} if theirs.keys() & {"proxyjump", "proxycommand"} else _LOGIN_RETRIES
         return [*start, *_flags(_options(worker, theirs, retries)), *end]
 
-    def shell(self, worker: Worker, heartbeat_timeout: float) -> list[str]:
+    def shell(self, worker: JobWorker, heartbeat_timeout: float) -> list[str]:
         """Return the line for a POSIX shell that reads a script, whatever the user's login shell is."""
         start, end = [*self._start, *_flags(_UNATTENDED)], ["--", worker.address, "exec sh -s"]
         theirs = _settings(start, end)
@@ -62,7 +61,7 @@ def _settings(start: Sequence[str], end: Sequence[str]) -> dict[str, str]:
     return dict(each.partition(" ")[::2] for each in done.stdout.splitlines())
 
 
-def _options(worker: Worker, theirs: Mapping[str, str], timeouts: Mapping[str, int]) -> list[str]:
+def _options(worker: JobWorker, theirs: Mapping[str, str], timeouts: Mapping[str, int]) -> list[str]:
     """Return our defaults for what the user has not set. Of their settings, only unsafe ones are replaced."""
     defaults = {"HostKeyAlias": worker.host_key_alias, **timeouts}
     options = [f"{key}={value}" for key, value in defaults.items() if theirs.get(key.lower()) == _UNSET[key]]

@@ -1,8 +1,9 @@
 """What `create` and `delete` know of a cloud API: names, what holds them, and the calls that change that."""
 
 import shlex
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from datetime import datetime, timedelta
 from enum import Enum, auto
 from typing import Protocol
 
@@ -12,6 +13,9 @@ from tpu_discovery_service.sources.google.endpoint import TPU_API, Endpoint
 
 ALL_ZONES = "-"
 MAKER_LABEL = "created-by"
+# Keys of the metadata, which hold `Resource.command_id` and `Resource.replaces`.
+COMMAND_KEY = "tpu-discovery-request-id"
+REPLACES_KEY = "tpu-discovery-replaces"
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,31 @@ class Ref:
     def __str__(self) -> str:
         where = "any zone" if self.zone == ALL_ZONES else self.zone
         return f"{'queued resource ' * self.queued}{self.name} in {where}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Spec:
+    """What to create. A disk or a reservation with a short name is the one in the zone that is asked."""
+
+    accelerator_type: str
+    version: str
+    description: str
+    labels: Mapping[str, str]
+    metadata: Mapping[str, str]
+    data_disks: Sequence[tuple[str, str | None]]
+    """Each disk, with READ_WRITE, READ_ONLY or None for Google's default."""
+    service_account: str | None
+    network: str | None
+    subnetwork: str | None
+    cidr_block: str | None
+    internal_ips: bool
+    tags: Sequence[str]
+    preemptible: bool
+    spot: bool
+    reserved: bool
+    reservation: str | None
+    slices: int
+    valid_until: timedelta | datetime | None
 
 
 class Phase(Enum):

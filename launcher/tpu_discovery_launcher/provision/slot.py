@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from dataclasses import replace
 from enum import Enum, auto
 
+from tpu_discovery._rules.backoff import backoff
+
 from .errors import ApiError
 from .resources import Api, Attempt, CreateFailure, Operation, Phase, Ref, Resource
 from .waiting import OutOfTime, Waiter
@@ -197,8 +199,7 @@ class Slot:
     def fail(self, failure: CreateFailure) -> None:
         """Record why the latest attempt failed. Google may give a better reason later."""
         if not self.failed:
-            pause = _FIRST_BACK_OFF * 2 ** min(self.failures, 16)
-            self.retry_at = self._waiter.now() + min(pause, _LONGEST_BACK_OFF)
+            self.retry_at = self._waiter.now() + backoff(self.failures, _FIRST_BACK_OFF, _LONGEST_BACK_OFF)
             self.failures += 1
         if not (self.failed and self.failure and str(self.failure.error) == str(failure.error)):
             self._waiter.progress.warn(str(failure.error))

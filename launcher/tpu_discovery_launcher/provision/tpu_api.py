@@ -3,8 +3,8 @@
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
-from datetime import datetime, timedelta
+from dataclasses import replace
+from datetime import timedelta
 from functools import partial
 from typing import Any
 
@@ -26,7 +26,9 @@ from tpu_discovery_service.sources.google.paging import pages
 from .errors import ApiError
 from .resources import (
     ALL_ZONES,
+    COMMAND_KEY,
     MAKER_LABEL,
+    REPLACES_KEY,
     Attempt,
     CreateFailure,
     FailureKind,
@@ -34,10 +36,8 @@ from .resources import (
     Phase,
     Ref,
     Resource,
+    Spec,
 )
-
-COMMAND_KEY = "tpu-discovery-request-id"
-REPLACES_KEY = "tpu-discovery-replaces"
 
 _NODE_PHASES = {
     "CREATING": Phase.PENDING,
@@ -51,57 +51,66 @@ _BUSY = ("CREATING", "PROVISIONING", "SUSPENDING")
 _LISTING_TRIES = 3
 
 
-@dataclass(frozen=True, kw_only=True)
-class Spec:
-    """What to create. A disk or a reservation with a short name is the one in the zone that is asked."""
+def create_request(spec: Spec, ref: Ref, attempt: Attempt) -> Any:
+    node = _wanted_node(spec, ref, attempt)
+    if not ref.queued:
+        return tpu_v2.CreateNodeRequest(parent=_parent(ref), node_id=ref.name, node=node)
+    return tpu_v2.CreateQueuedResourceRequest(
+        parent=_parent(ref),
+        queued_resource_id=ref.name,
+        queued_resource=_wanted_queued_resource(spec, ref, node, attempt.delay),
+        request_id=attempt.id,
+    )
 
-    node: tpu_v2.Node
-    slices: int = 1
-    reservation: str | None = None
-    valid_until: timedelta | datetime | None = None
 
-    @property
-    def reserved(self) -> bool:
-        return bool(self.reservation or self.node.scheduling_config.reserved)
+def _wanted_node(spec: Spec, ref: Ref, attempt: Attempt) -> tpu_v2.Node:
+    replaces = {REPLACES_KEY: ",".join(attempt.replaces)} if attempt.replaces else {}
+    disks = f"projects/{ref.project}/zones/{ref.zone}/disks"
+    return tpu_v2.Node(
+        accelerator_type=spec.accelerator_type,
+        runtime_version=spec.version,
+        description=spec.description,
+        cidr_block=spec.cidr_block,
+        labels={**spec.labels, **replacement_labels(attempt.lost)},
+        metadata={**spec.metadata, COMMAND_KEY: attempt.command_id, **replaces},
+        tags=spec.tags,
+        data_disks=[
+            tpu_v2.AttachedDisk(source_disk=source if "/" in source else f"{disks}/{source}", mode=mode)
+            for source, mode in spec.data_disks
+        ],
+        network_config=tpu_v2.NetworkConfig(
+            network=spec.network,
+            subnetwork=spec.subnetwork,
+            # As gcloud does. The API's own default leaves the workers with no way to the internet.
+            enable_external_ips=not spec.internal_ips,
+        ),
+        scheduling_config=tpu_v2.SchedulingConfig(
+            preemptible=spec.preemptible, spot=spec.spot, reserved=spec.reserved
+        ),
+        service_account=tpu_v2.ServiceAccount(email=spec.service_account) if spec.service_account else None,
+    )
 
-    def request(self, ref: Ref, attempt: Attempt) -> Any:
-        node = tpu_v2.Node(self.node)
-        node.metadata[COMMAND_KEY] = attempt.command_id
-        if attempt.replaces:
-            node.metadata[REPLACES_KEY] = ",".join(attempt.replaces)
-        node.labels.update(replacement_labels(attempt.lost))
-        for disk in node.data_disks:
-            if "/" not in disk.source_disk:
-                disk.source_disk = f"projects/{ref.project}/zones/{ref.zone}/disks/{disk.source_disk}"
-        if not ref.queued:
-            return tpu_v2.CreateNodeRequest(parent=_parent(ref), node_id=ref.name, node=node)
-        return tpu_v2.CreateQueuedResourceRequest(
-            parent=_parent(ref),
-            queued_resource_id=ref.name,
-            queued_resource=self._queued_resource(ref, node, attempt.delay),
-            request_id=attempt.id,
-        )
 
-    def _queued_resource(self, ref: Ref, node: tpu_v2.Node, delay: int) -> tpu_v2.QueuedResource:
-        """As gcloud does, give the tier to the queued resource and not to its nodes."""
-        spec = tpu_v2.QueuedResource.Tpu.NodeSpec(parent=_parent(ref), node=node)
-        del spec.node.scheduling_config
-        if self.slices == 1:
-            spec.node_id = ref.name
-        else:
-            spec.multislice_params = spec.MultisliceParams(node_count=self.slices, node_id_prefix=ref.name)
-        resource = tpu_v2.QueuedResource(tpu=tpu_v2.QueuedResource.Tpu(node_spec=[spec]))
-        if node.scheduling_config.spot:
-            resource.spot = tpu_v2.QueuedResource.Spot()
-        if self.reserved:
-            name = self.reservation or "-"
-            resource.reservation_name = name if "/" in name else f"{_parent(ref)}/reservations/{name}"
-        if isinstance(until := self.valid_until, timedelta):
-            left = max(until - timedelta(seconds=delay), min(until, timedelta(seconds=1)))
-            resource.queueing_policy = resource.QueueingPolicy(valid_until_duration=left)
-        elif until:
-            resource.queueing_policy = resource.QueueingPolicy(valid_until_time=until)
-        return resource
+def _wanted_queued_resource(spec: Spec, ref: Ref, node: tpu_v2.Node, delay: int) -> tpu_v2.QueuedResource:
+    """As gcloud does, give the tier to the queued resource and not to its nodes."""
+    nodes = tpu_v2.QueuedResource.Tpu.NodeSpec(parent=_parent(ref), node=node)
+    del nodes.node.scheduling_config
+    if spec.slices == 1:
+        nodes.node_id = ref.name
+    else:
+        nodes.multislice_params = nodes.MultisliceParams(node_count=spec.slices, node_id_prefix=ref.name)
+    resource = tpu_v2.QueuedResource(tpu=tpu_v2.QueuedResource.Tpu(node_spec=[nodes]))
+    if spec.spot:
+        resource.spot = tpu_v2.QueuedResource.Spot()
+    if spec.reserved:
+        name = spec.reservation or "-"
+        resource.reservation_name = name if "/" in name else f"{_parent(ref)}/reservations/{name}"
+    if isinstance(until := spec.valid_until, timedelta):
+        left = max(until - timedelta(seconds=delay), min(until, timedelta(seconds=1)))
+        resource.queueing_policy = resource.QueueingPolicy(valid_until_duration=left)
+    elif until:
+        resource.queueing_policy = resource.QueueingPolicy(valid_until_time=until)
+    return resource
 
 
 def delete_request(ref: Ref, *, force: bool, request_id: str = "") -> Any:
@@ -157,7 +166,7 @@ class CloudTpuApi:
     def create(self, ref: Ref, attempt: Attempt) -> Operation:
         assert self._spec
         method = "create_queued_resource" if ref.queued else "create_node"
-        return self._change(ref, "tpu.nodes.create", method, self._spec.request(ref, attempt))
+        return self._change(ref, "tpu.nodes.create", method, create_request(self._spec, ref, attempt))
 
     def delete(self, resource: Resource, request_id: str) -> Operation:
         ref = resource.ref

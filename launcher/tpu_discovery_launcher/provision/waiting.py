@@ -10,6 +10,9 @@ from contextlib import contextmanager
 from typing import TypeVar
 
 from tpu_discovery import DiscoveryError, NotReady, Unavailable
+from tpu_discovery._rules import signals
+from tpu_discovery._rules.backoff import backoff
+from tpu_discovery._rules.signals import Interrupted
 from tpu_discovery._rules.terminal import Progress
 
 from .errors import ApiError
@@ -19,12 +22,6 @@ T = TypeVar("T")
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 5.0
 _SHORTEST_CALL, _BRIEF_CALL, _LONGEST_CALL = 5.0, 10.0, 30.0
 _READ_TRIES = 3
-
-
-class Interrupted(BaseException):
-    def __init__(self, number: int) -> None:
-        super().__init__(f"Interrupted by {signal.Signals(number).name}.")
-        self.exit_code = 128 + number
 
 
 class OutOfTime(NotReady):
@@ -57,7 +54,7 @@ class Waiter:
 
     def hurry(self) -> None:
         """Make the next pauses short, since a change is under way."""
-        self._pause = _FIRST_PAUSE
+        self._pauses = 0
 
     def wind_down(self, seconds: float) -> None:
         """Allow this long to clean up, whatever ended the command. No signal cuts that short."""
@@ -86,8 +83,9 @@ class Waiter:
 
     def pause(self) -> None:
         self.check()
-        time.sleep(max(0, min(self._pause * random.uniform(0.75, 1), self.time_left())))
-        self._pause = min(2 * self._pause, _LONGEST_PAUSE)
+        pause = backoff(self._pauses, _FIRST_PAUSE, _LONGEST_PAUSE)
+        time.sleep(max(0, min(pause * random.uniform(0.75, 1), self.time_left())))
+        self._pauses += 1
 
     def read(self, call: Callable[[], T]) -> T:
         """Retry a read only a few times, so that a wrong endpoint fails quickly. Wait out a rate limit."""
@@ -109,11 +107,8 @@ class Waiter:
     @contextmanager
     def interruptible(self) -> Iterator[None]:
         """Raise Interrupted on a signal. Later signals are ignored, so that the final message is printed."""
-        stops = [signal.SIGINT, signal.SIGTERM]
-        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup ignores it
-            stops.append(signal.SIGHUP)
 
-        def interrupt(number: int, _: object) -> None:
+        def interrupt(number: int) -> None:
             if not (self._interruption or self._winding_down):
                 self._interruption = Interrupted(number)
                 # This can leave an object of gRPC's half built, whose finalizer would print a traceback.
@@ -121,13 +116,12 @@ class Waiter:
                 raise self._interruption
 
         hook = sys.unraisablehook
-        before = {number: signal.signal(number, interrupt) for number in stops}
         try:
-            yield
+            # Of these, only SIGHUP stays ignored. A script's Ctrl-C must also end a `create &` of its own.
+            with signals.handled({signal.SIGINT, signal.SIGTERM, *signals.ending()}, interrupt):
+                yield
         except Interrupted as interruption:
             traceback.clear_frames(interruption.__traceback__)  # runs such finalizers now
             raise
         finally:
             sys.unraisablehook = hook
-            for number, handler in before.items():
-                signal.signal(number, handler)

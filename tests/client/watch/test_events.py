@@ -24,10 +24,6 @@ def page(*events, cursor="c", gaps=()):
     return reply(200, {"events": events, "next": cursor, "gaps": gaps})
 
 
-def no_route(path):
-    return problem(404, "not_found", f"There is no route {path!r}. Try /tpus/NAME/master.")
-
-
 def queries(service):
     heads = [head or service.requests[connection] for connection, head in service.behaviour.seen]
     return [{k: v[0] for k, v in parse_qs(urlsplit(head.split(" ")[1]).query).items()} for head in heads]
@@ -58,7 +54,13 @@ def test_a_full_name_and_a_datetime(serve):
 
 def test_a_follower_keeps_its_cursor_through_an_outage_and_warns_once(serve, caplog):
     down = problem(503, "unavailable")
-    steps = page(event(1), cursor="one"), down, no_route("/events"), down, page(event(1), event(2))
+    steps = (
+        page(event(1), cursor="one"),
+        down,
+        problem(404, "not_found", cause="no_route"),
+        down,
+        page(event(1), event(2)),
+    )
     service = serve(Script(*steps))
     assert ids(Client(service.url).events(follow=True), 2) == [1, 2]
     asked = [(each.get("after"), "wait" in each) for each in queries(service)]
@@ -124,17 +126,6 @@ def test_a_later_page_that_fails_is_an_error_and_not_the_end(serve, broken):
     found = Client(serve(Script(page(*map(event, range(1000))), broken)).url).events()
     with pytest.raises(Unavailable):
         list(found)
-
-
-@pytest.mark.parametrize("command", ["events", "events --follow", "report"])
-def test_the_released_service_needs_an_upgrade(cli, serve, command):
-    url = serve(no_route(f"/{command.split()[0]}")).url
-    status, output, errors = cli(*command.split(), "--url", url)
-    assert (status, output, "Upgrade it" in errors) == (2, "", True)
-
-
-def test_a_newer_replica_answers_for_an_older_one(serve):
-    assert ids(Client([serve(no_route("/events")).url, serve(page(event(1))).url]).events()) == [1]
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 import tpu_discovery
-from tests.client.stand_ins import answer, described, problem, reply
+from tests.client.stand_ins import answer, problem
 from tests.running import eventually
 
 PAIR = "grpc://127.0.0.2:8470,grpc://127.0.0.3:8470"
@@ -227,31 +227,6 @@ def test_trouble_is_no_loss_and_does_not_end_the_watch(guarded, trouble):
     assert process.poll() is None
     service.behaviour = problem(404, "not_found", headers=NOW)
     assert process.wait(60) == 5
-
-
-@pytest.mark.parametrize(("project", "status"), [("p", 5), (None, 0)], ids=["live source", "file"])
-def test_other_addresses_from_another_source_of_a_released_service(guarded, project, status):
-    """Its descriptions have no uid, and a file's is not stale. Only /scopes tells a file from an API."""
-    scopes = [
-        {"scope": "a", "source": "first", "project": "p", "freshness": "fresh"},
-        {"scope": "b", "source": "second", "project": project, "freshness": "fresh"},
-    ]
-
-    def with_routes(description, endpoints):
-        def behaviour(connection, stop):
-            path = service.targets[-1].partition("?")[0]
-            routes = {"/scopes": reply(200, {"scopes": scopes}), "/tpus/demo": description}
-            connection.sendall(routes.get(path, endpoints))
-
-        return behaviour
-
-    service, process, _ = guarded(*UNTIL_INPUT)
-    answer_with(service, with_routes(described(NOW, source="first", generation="g1"), READY), times=1)
-    eventually(lambda: "project=p" in service.targets[-1])  # it has recorded the first source's description
-    moved = described(NOW, source="second", generation="g2")
-    service.behaviour = with_routes(moved, problem(409, "replaced", headers=NOW))
-    eventually(lambda: process.poll() is not None or service.targets.count("/scopes") >= 2)
-    assert finish(process, "\n")[0] == status
 
 
 @pytest.mark.parametrize(("then", "own", "status"), [(GONE, 1, 5), (READY, 1, 1), (b"", 1, 1), (GONE, 0, 0)])

@@ -77,6 +77,7 @@ def test_reserved_capacity_is_asked_for_as_gcloud_does(rig):
     ("text", "policy"),
     [
         ("6h", {"validUntilDuration": "21600s"}),
+        ("90", {"validUntilDuration": "90s"}),
         ("1h30m", {"validUntilDuration": "5400s"}),
         ("2999-01-02T03:04:05+02:00", {"validUntilTime": "2999-01-02T01:04:05Z"}),
         ("2999-01-02 03:04", {"validUntilTime": "2999-01-02T03:04:00Z"}),
@@ -130,7 +131,10 @@ def test_a_dry_run_needs_no_credentials_and_no_terminal(rig, capsys, monkeypatch
         ("--slices", "0", "--queued"),
         ("--slices", "2", "--queued", "--range", "192.0.2.8/29"),
         ("--valid-until", "6h"),
-        *(("--valid-until", text, "--queued") for text in ("", "0s", "600", "soon", "2020-01-02T03:04:05Z")),
+        *(
+            ("--valid-until", text, "--queued")
+            for text in ("", "0s", "-1", "nan", "inf", "1893456000", "soon", "2020-01-02T03:04:05Z")
+        ),
         ("--timeout", "0"),
         ("--repair-timeout", "-1"),
         ("--tags", "web,Db"),

@@ -163,9 +163,6 @@ def _direct_hint(command: argparse.ArgumentParser, args: argparse.Namespace, unk
 
 
 def _add_built_in(subparsers: Subparsers, command: str) -> None:
-    if command in ("whoami", "env", "exec"):  # STOPGAP, until launching.py is split
-        getattr(import_module(".commands.launching", __package__), f"add_{command}")(subparsers)
-        return
     import_module(f".commands.{command.replace('-', '_')}", __package__).add_command(subparsers)
 
 

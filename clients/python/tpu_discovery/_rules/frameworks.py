@@ -45,7 +45,8 @@ class Job:
 
     `slice_sizes` divides `endpoints` into slices, and `processes_per_worker` has a number for each slice.
     If they are empty, there is one slice, with one process on each worker. `torch_processes` has the result
-    of `torch_processes` for each slice, if that is known.
+    of `torch_processes` for each slice, if that is known. `alone` says that the one slice is part of a
+    larger job, and runs without the rest.
     """
 
     def __init__(
@@ -58,6 +59,7 @@ class Job:
         torch_processes: Sequence[int | None] = (),
         coordinator_port: int | None = None,
         megascale_port: int | None = None,
+        alone: bool = False,
     ) -> None:
         check_settings(framework, coordinator_port, megascale_port)
         sizes = slice_sizes or [len(endpoints)]
@@ -68,6 +70,7 @@ class Job:
         self._torch_processes = torch_processes or [None] * len(sizes)
         self._coordinator_port = coordinator_port
         self._megascale_port = megascale_port or _MEGASCALE_PORT
+        self._alone = alone
         # For each slice, then for the end of the job: how many workers, and processes, come before it.
         self._ranks = [0, *accumulate(sizes)]
         self._ids = [0, *accumulate(size * each for size, each in zip(sizes, self._processes))]
@@ -84,7 +87,9 @@ class Job:
         count = self._processes[index]
         if (process is None and count > 1) or not 0 <= (process or 0) < count:
             containers = "1 TPU container" if count == 1 else f"{count} TPU containers"
-            raise InvalidRequest(f"Each worker has {containers}. Give process, from 0 to {count - 1}.")
+            raise InvalidRequest(
+                f"Each worker has {containers}. Give process, from 0 to {count - 1}.", parameter="process"
+            )
         id_in_slice = (rank - self._ranks[index]) * count + (process or 0)
         return index, id_in_slice, self._ids[index] + id_in_slice
 
@@ -103,6 +108,8 @@ class Job:
             chosen.update(_slice(hosts, id_in_slice))
             if self._framework == "torch" and (on_worker := self._torch_processes[index]):
                 chosen[LOCAL_PROCESSES] = str(max(on_worker // self._processes[index], 1))
+        if self._alone:  # if these were unset, JAX would read the larger job's from the metadata server
+            chosen.update({SLICE_COUNT: "1", SLICE_ID: "0"})
         return {**chosen, **_megascale(first, self._megascale_port, len(self._processes), index)}
 
     def _workers(self, index: int) -> Sequence[str]:
@@ -136,6 +143,10 @@ def variables(
     return job.variables(rank)
 
 
+def alone_warning(name: str | None, group: str) -> str:
+    return f"{name!r} is one slice of {group!r}, and runs alone. For the whole job, name {group!r}."
+
+
 def torch_processes(chips: int | None, accelerator_type: str | None) -> int | None:
     """Return how many processes PyTorch/XLA runs on a worker with this many chips."""
     # configure_topology in torch_xla/_internal/tpu.py: one for each chip, but two on TPU7x.
@@ -152,18 +163,25 @@ def shell(variables: Mapping[str, str]) -> str:
 
 def check_settings(framework: str, coordinator_port: int | None, megascale_port: int | None) -> None:
     if framework not in FRAMEWORKS:
-        raise InvalidRequest(f"framework is {framework!r:.80}. Use {' or '.join(FRAMEWORKS)}.")
+        raise InvalidRequest(
+            f"framework is {framework!r:.80}. Use {' or '.join(FRAMEWORKS)}.", parameter="framework"
+        )
     check_port("megascale_port", megascale_port)
     if check_port("coordinator_port", coordinator_port) and framework == "tensorflow":
-        raise InvalidRequest("tensorflow has no coordinator_port. Set its workers' port with port.")
+        raise InvalidRequest(
+            "tensorflow has no coordinator_port. Set its workers' port with port.",
+            parameter="coordinator_port",
+        )
 
 
 def check_rank(rank: object, worker_count: int | None = None) -> None:
     if isinstance(rank, bool) or not isinstance(rank, int) or (rank < 0 and worker_count is None):
-        raise InvalidRequest(f"rank is {rank!r:.80}. Give a whole number, 0 or more.")
+        raise InvalidRequest(f"rank is {rank!r:.80}. Give a whole number, 0 or more.", parameter="rank")
     if worker_count is not None and not 0 <= rank < worker_count:
         workers = "1 worker" if worker_count == 1 else f"{worker_count} workers"
-        raise InvalidRequest(f"rank {rank} is out of range for {workers}. Give 0 to {worker_count - 1}.")
+        raise InvalidRequest(
+            f"rank {rank} is out of range for {workers}. Give 0 to {worker_count - 1}.", parameter="rank"
+        )
 
 
 def position(slice_sizes: Sequence[int], rank: int) -> tuple[int, int]:

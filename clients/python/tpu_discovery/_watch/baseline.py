@@ -7,14 +7,13 @@ finishes, and when the service answers from an inventory file in place of the AP
 from __future__ import annotations
 
 import contextlib
-import re
 import time
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
-from .._errors import DiscoveryError, Gone, NotFound, Unavailable
+from .._errors import DiscoveryError, Gone, InvalidRequest, NotFound, Unavailable
 from .._http.options import Options
 from .._http.routes import Service
 from .._results import Description, Resolution
@@ -83,7 +82,7 @@ class Baseline:
             return
         few_pods = self.has_pods and len(self._all_workers) <= _MAX_PODS
         with contextlib.suppress(DiscoveryError):
-            now = (self._service.describe if few_pods else self._service.summary)(*self.query)
+            now = self._describe(self.query, workers=few_pods)
             if now.get("generation") == self.generation:
                 self._accept(now)
                 self._narrow(now)
@@ -109,7 +108,7 @@ class Baseline:
 
         A listing from before `not_before`, on our monotonic clock, is older than the job.
         """
-        name, has_pods = error.problem.get("name"), self.has_pods
+        name = error.problem.get("name")
         if has_finished(error):
             self._finished |= {key for key in self._all_workers if key[0] == name}
         self.ask_by_slices()
@@ -117,21 +116,30 @@ class Baseline:
             return False
         if isinstance(error, NotFound):
             return name not in self._finished_slices()
-        if not (has_pods or self._finished) and (self.is_gone(error) or not self._accepted):
+        plain = not (self.has_pods or self._finished)
+        if plain and (self.is_gone(error) or (error.code == "gone" and not self._accepted)):
             return True
         # The summary comes first, since it is small and every worker of the job is asking.
-        summary = self._service.summary(*self.query)
-        self._require_change(summary, not_before)
-        if self._ended_or_recreated(summary):
+        summary = self._describe(self.query, workers=False)
+        if plain and not self._accepted:  # it changed before `record`, and not for want of a usable summary
             return True
+        self._require_change(summary, not_before)
+        return self._ended_or_recreated(summary) or self._workers_lost(not_before)
+
+    def _workers_lost(self, not_before: float) -> bool:
+        """Compare the workers with the job's. If none is lost, accept their new generation."""
         if (now := self._describe_unfinished()) is None:
             return False
         self._require_change(now, not_before)
         if self._ended_or_recreated(now):
             return True
-        if not has_pods and now.get("source") not in self._accepted and any(self._moved_and_missing(now)):
-            return self._is_from_live_source(now)  # a file's other addresses may be out of date
-        if self._pods_lost(now) if has_pods else self._machines_lost(now):
+        if (
+            not self.has_pods
+            and now.get("source") not in self._accepted
+            and any(self._moved_and_missing(now))
+        ):
+            return not now.stale  # a file's other addresses may be out of date
+        if self._pods_lost(now) if self.has_pods else self._machines_lost(now):
             return True
         self._accept(now)
         self.ask_by_slices()
@@ -152,15 +160,17 @@ class Baseline:
     def own_pod_is_terminating(self) -> bool:
         if self._own is None or not self.in_pod:
             return False
-        own_slice, worker_id = self._own
         try:
-            now = self._service.describe(TpuRef((own_slice,)), self._options)
+            now = self._service.describe(TpuRef((self._own[0],)), self._options)
         except DiscoveryError:
             return False
-        pod = _workers(now).get(self._own, {}).get("pod")
-        if pod is None:  # a 0.1.0 service gives a pod's state only in `reason`
-            return f"worker {worker_id} is terminating" in (now.get("reason") or "")
-        return bool(pod.get("state") == "terminating")
+        return _pod(_workers(now).get(self._own, {})).get("state") == "terminating"
+
+    def _describe(self, query: Query, *, workers: bool) -> Description:
+        now = (self._service.describe if workers else self._service.summary)(*query)
+        if "uid" not in now:  # a new TPU could not be told from a new address
+            raise InvalidRequest("The service gives no uid for a TPU. Upgrade it to this client's version.")
+        return now
 
     def _require_change(self, now: Description, not_before: float) -> None:
         """Raise Unavailable if the description shows no change, or is older than the job."""
@@ -171,7 +181,7 @@ class Baseline:
     def _describe_unfinished(self) -> Description | None:
         """Describe the unfinished slices. A finished one is gone, and would hide the others' addresses."""
         while query := self.query:
-            now = self._service.describe(*query)
+            now = self._describe(query, workers=True)
             workers = _workers(now)
             self._finished |= {key for key, each in workers.items() if _pod(each).get("state") == "finished"}
             self.ask_by_slices()
@@ -186,25 +196,10 @@ class Baseline:
             return False
         if now["status"] == "gone":
             return now.get("state") not in _SUCCEEDED
-        comparable = before.get("uid") and now.get("uid") and _slice_names(before) == _slice_names(now)
+        comparable = before["uid"] and now["uid"] and _slice_names(before) == _slice_names(now)
         return bool(comparable and before["uid"] != now["uid"])
 
-    def _is_from_live_source(self, now: Description) -> bool:
-        """Return whether the description comes from an API, and not from a file used in its place."""
-        if "uid" in now:
-            return not now.stale
-        # A 0.1.0 service sends no uid, and does not mark such an answer as stale. But its live sources list a
-        # cluster or a project, and a file's scope has neither. Unlike a scope's health, that does not change
-        # from one request to the next.
-        if now.get("namespace"):
-            return True
-        scopes = self._service.scopes()
-        return any(each.get("project") for each in scopes if each.get("source") == now.get("source"))
-
     def _machines_lost(self, now: Description) -> bool:
-        before = self._accepted.get(now.get("source"))
-        if before and not ("uid" in before and "uid" in now) and _looks_recreated(before, now):
-            return True
         moved, missing = self._moved_and_missing(now)
         return moved or (missing and now["status"] == "ready")  # a TPU under repair may list no addresses
 
@@ -226,12 +221,7 @@ class Baseline:
         return len(missing) < len(not_found), bool(missing)
 
     def _pods_lost(self, now: Description) -> bool:
-        workers, reason = _workers(now), now.get("reason") or ""
-        if "uid" not in now:  # a 0.1.0 service gives a pod's state only in `reason`
-            if now.get("state") in _SUCCEEDED:  # the next answer says which slice has finished
-                return False
-            if "has finished" in reason and not re.search("has failed|is terminating", reason):
-                self._finished |= {key for key, each in workers.items() if not each.get("address")}
+        workers = _workers(now)
         running = {key: workers.get(key, {}) for key in self._used_hosts.keys() - self._finished}
         if running and not any(each.get("address") for each in running.values()):
             return True
@@ -251,7 +241,7 @@ class Baseline:
         """Take this description and its generation as those of the job's machines."""
         uids = {key: uid for key, each in _workers(now).items() if (uid := _pod(each).get("uid"))}
         self._pod_uids = {**uids, **self._pod_uids}
-        if now.get("uid", True) or now.get("source") not in self._accepted:  # a null uid says nothing
+        if now["uid"] or now.get("source") not in self._accepted:  # a null uid says nothing
             self._accepted[now.get("source")] = now
         self._options = replace(self._options, generation=now.get("generation"))
 
@@ -282,13 +272,6 @@ def possible_loss(outcome: Resolution | DiscoveryError, baseline: Baseline | Non
     scopes = unchecked if isinstance(unchecked, list) else []
     with_machines = (each for each in scopes if not str(each.get("scope")).startswith("queued-resources:"))
     return None if any(not baseline or baseline.may_be_in(scope) for scope in with_machines) else outcome
-
-
-def _looks_recreated(before: Description, after: Description) -> bool:
-    """Compare descriptions that have no uid. A generation covers the creation time, the workers and an id."""
-    same_workers = before.get("workers") == after["workers"]
-    new_id = same_workers and before.get("generation") != after.get("generation")
-    return new_id or before.get("created") != after.get("created")
 
 
 def _slice_names(description: Description) -> list[str]:

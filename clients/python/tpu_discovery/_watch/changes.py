@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
-from .._errors import Ambiguous, DiscoveryError, Gone, NotFound, NotReady, Unavailable
+from .._errors import Ambiguous, DiscoveryError, Gone, InvalidRequest, NotFound, NotReady, Unavailable
 from .._http.cancelling import raise_if_set
 from .._http.options import Keywords, Options, check_options
 from .._http.polling import STALE, PollResult
@@ -165,9 +165,12 @@ class _ChangeStream:
 
     def _is_loss(self, error: DiscoveryError, not_before: float) -> bool:
         """Unlike in LossWatcher, doubt counts as a loss: the change is reported now, and only once."""
-        with contextlib.suppress(DiscoveryError):
+        try:
             return self._baseline is None or self._baseline.is_loss(error, not_before)
-        return True
+        except InvalidRequest:  # the service lacks something, which says nothing of the TPU
+            raise
+        except DiscoveryError:
+            return True
 
     def _replaced(self, generation: object) -> Gone:
         return Gone(

@@ -75,10 +75,7 @@ class Events(Iterator[Event]):
             sent, blind = time.monotonic(), self._open_gaps()
             try:
                 page = self._fetch(hold)
-            except (Unavailable, InvalidRequest) as error:
-                # With a cursor and no `problem`, it is an older replica that has taken a newer one's place.
-                if isinstance(error, InvalidRequest) and (error.problem or self._cursor is None):
-                    raise
+            except Unavailable as error:
                 if not failing:
                     self._warn(f"{error} Still trying.")
                 hold, failing = None, True

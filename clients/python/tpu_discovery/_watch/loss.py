@@ -14,6 +14,7 @@ from .._http.polling import STALE, Poll, PollResult
 from .._http.routes import Service
 from .._resolve.machine import this_machine
 from .._results import Resolution
+from .._rules.backoff import backoff
 from .._rules.names import TpuRef, parse_ref
 from .baseline import Baseline, Query, possible_loss
 
@@ -66,17 +67,18 @@ class LossWatcher:
 
         Nothing is raised but Cancelled.
         """
-        pause = _FIRST_PAUSE
+        failures = 0
         while self._baseline is None or self._baseline.query is not None:
             try:
                 if loss := self._follow(self._baseline) if self._baseline else self._find_baseline():
                     return loss
                 if self._baseline:
-                    pause = _FIRST_PAUSE
+                    failures = 0
             except Exception as error:
                 self._warn_of(error)
+            pause = backoff(failures, _FIRST_PAUSE, _LONGEST_PAUSE)
             sleep(pause * random.SystemRandom().uniform(0.5, 1), self._service.cancel)
-            pause = min(2 * pause, _LONGEST_PAUSE)
+            failures += 1
         return None
 
     def check(self, seconds: float) -> DiscoveryError | None:

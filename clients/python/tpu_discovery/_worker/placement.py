@@ -21,6 +21,7 @@ from .._rules.frameworks import (
     SLICE_COUNT,
     SLICE_ID,
     WORKER_ID,
+    alone_warning,
     check_rank,
     position,
 )
@@ -66,6 +67,15 @@ class WorkerPlacement:
     @property
     def slice_count(self) -> int:
         return self.multislice.slice_count if self.multislice else len(self.sizes)
+
+    @property
+    def runs_alone(self) -> bool:
+        """Whether the job is one slice of what the listing or the variables show as a multislice job."""
+        tpu = self.found.tpu
+        larger = (
+            tpu._facts.group or self.inherited.text(SLICE_COUNT) or (self.confined and len(tpu.slices) > 1)
+        )
+        return self.slice_count == 1 and bool(larger)
 
     @property
     def containers(self) -> int:
@@ -132,10 +142,7 @@ class WorkerPlacement:
             overridden = [*overridden, f"the inherited name {ignored!r}, which is another TPU's"]
         tpu, sentences = self.found.tpu, []
         if tpu._facts.group and not self.multislice:
-            sentences.append(
-                f"{tpu.name!r} is one slice of {tpu._facts.group!r}, and runs alone. "
-                f"For the whole job, name {tpu._facts.group!r}."
-            )
+            sentences.append(alone_warning(tpu.name, tpu._facts.group))
         if overridden:
             sentences.append(f"{self._describe()} That overrides {'; '.join(overridden)}.")
         return " ".join(sentences) or None

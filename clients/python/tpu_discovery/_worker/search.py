@@ -13,6 +13,7 @@ from typing import TypeVar
 from .._errors import Ambiguous, Denied, DiscoveryError, Gone, NotFound, NotReady, Unavailable, reworded
 from .._http.options import Options
 from .._http.polling import Poll
+from .._http.routes import Service
 from .._resolve.environment import ONE_TPU_ONLY, Environment, UnusableVariables
 from .._resolve.host_lists import is_literal
 from .._resolve.inherited import Inherited
@@ -97,7 +98,7 @@ class Search:
         address_poll = self._service.poll_whoami(self._machine.addresses, whoami_options)
 
         by_hint = _next_outcome(hint_poll, deadline) if hint_poll else None
-        if hint and isinstance(by_hint, Resolution) and self._is_conclusive(by_hint):
+        if hint and isinstance(by_hint, Resolution) and self._has_own_address(by_hint):
             self._hint_is_listed = True
             return self._whole_job(hint, by_hint)
 
@@ -120,12 +121,8 @@ class Search:
             outcome = self._choose(by_hint, by_address)
         return outcome
 
-    def _is_conclusive(self, by_hint: Resolution) -> bool:
-        """Return whether the hint's answer holds this machine, and shows whether its slice has a group."""
-        holds_machine = not set(self._machine.addresses).isdisjoint(self._internal_hosts(by_hint))
-        # A 0.1.0 service leaves out a slice's group. One that gives fresh answers is newer.
-        shows_group = by_hint._facts.fresh or len(by_hint.slices) > 1 or bool(by_hint._facts.group)
-        return holds_machine and shows_group
+    def _has_own_address(self, tpu: Resolution) -> bool:
+        return not set(self._machine.addresses).isdisjoint(self._internal_hosts(tpu))
 
     def _poll_again(
         self, hint_poll: Poll[Resolution] | None, address_poll: Poll[TpuRef], by_hint: Outcome | None
@@ -187,30 +184,16 @@ class Search:
 
         Its variables prove nothing: a replacement pod, or one left over from an earlier run, has them too.
         """
-        if not self._as_worker or self._machine.matches(self._internal_hosts(tpu)) or not self._has_pods(tpu):
+        if not (self._as_worker and tpu._facts.namespace) or self._machine.matches(self._internal_hosts(tpu)):
             return None
         return NotFound(
             f"This pod ({self._machine}) has the address of no worker of {tpu.name!r} ({tpu.hosts[0]}, ...). "
             f"Run this in one of its pods, with --wait if the pod is new, or {GIVE_RANK}."
         )
 
-    def _has_pods(self, tpu: Resolution) -> bool:
-        if tpu._facts.namespace or tpu._facts.fresh:
-            return tpu._facts.namespace is not None
-        if not tpu.slices:
-            return False
-        try:  # a 0.1.0 service gives the namespace only in a description
-            first_slice = TpuRef((tpu.slices[0]["name"],))
-            return bool(self._service.summary(first_slice, self._options).get("namespace"))
-        except DiscoveryError:
-            return False
-
     def _internal_hosts(self, tpu: Resolution) -> list[str]:
-        if self._options.network != "external" or tpu.origin != "service":
-            return tpu.hosts
         if tpu not in self._host_cache:
-            internal = replace(self._options, network=None, generation=tpu.generation, fresh=None)
-            self._host_cache[tpu] = self._service.resolve(parse_ref(tpu.name or ""), internal).hosts
+            self._host_cache[tpu] = with_internal_addresses(self._service, tpu, self._options).hosts
         return self._host_cache[tpu]
 
     def _fallback_for_name(self, ref: TpuRef, error: DiscoveryError) -> Outcome:
@@ -267,6 +250,14 @@ class Search:
         subject = repr(ref.name) if ref else "this machine's slice"
         self._resolver.listener.warn(f"Using {variable} for {subject}. {error}")
         return found
+
+
+def with_internal_addresses(service: Service, tpu: Resolution, options: Options) -> Resolution:
+    """Return the same TPU at the addresses by which its workers reach each other."""
+    if options.network != "external" or tpu.origin != "service":
+        return tpu
+    internal = replace(options, network=None, generation=tpu.generation, fresh=None)
+    return service.resolve(parse_ref(tpu.name or ""), internal)
 
 
 def _next_outcome(poll: Poll[T], deadline: float) -> T | DiscoveryError:

@@ -1,4 +1,4 @@
-"""Runs the command of `exec`: in place of this process, or as a child that is stopped if its TPU is lost.
+"""Runs the command of `exec --stop-on-loss`, as a child that is stopped if its TPU is lost.
 
 A supervised job needs Linux. It stays in this process's group, so that it keeps the terminal's input, Ctrl-C
 and Ctrl-Z.
@@ -7,7 +7,6 @@ and Ctrl-Z.
 from __future__ import annotations
 
 import contextlib
-import errno
 import math
 import os
 import signal
@@ -18,10 +17,11 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import partial
 
 from .._errors import DiscoveryError, Gone
-from .._rules import terminal
+from .._rules import signals, terminal
+from .._rules.programs import exec_command
 from .._watch.loss import LossWatcher
 
-if sys.platform == "linux":  # every command imports this module, and other systems lack some of these
+if sys.platform == "linux":  # `exec` imports this module everywhere, and other systems lack some of these
     import resource
 
     _ENDING = {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM}
@@ -38,29 +38,11 @@ _Processes = Callable[[], Collection[int]]
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 
-# Exit codes, as a shell reports them.
-_CANNOT_RUN = 126
-_NOT_FOUND = 127
-
-_MAX_VARIABLE_BYTES = 128 * 1024  # on Linux, with its name
 # After a job fails: how long the service gets to learn of a loss, and how long the last request may take.
 _LINGER = 8.0  # more than the default time between its listings
 _LAST_REQUEST = 2.0
 _POLL_INTERVAL = 0.05
 _KILL_TIMEOUT = 5.0  # a process that is stuck in a driver survives even SIGKILL
-
-
-def exec_command(command: Sequence[str], environ: Mapping[str, str]) -> int:
-    """Replace this process with the command. Return only on failure, with the exit code."""
-    # Python ignores these two, and a program would inherit that.
-    ignored = {number: signal.signal(number, signal.SIG_DFL) for number in (signal.SIGPIPE, signal.SIGXFSZ)}
-    try:
-        os.execvpe(command[0], list(command), {name: value for name, value in environ.items() if name})
-    except OSError as error:
-        for number, handler in ignored.items():
-            signal.signal(number, handler)
-        terminal.tell(f"error: Cannot run {command[0]!r} ({error.strerror}). {_fix_for(error, environ)}")
-        return _NOT_FOUND if error.errno == errno.ENOENT else _CANNOT_RUN
 
 
 class Supervisor:
@@ -88,13 +70,15 @@ class Supervisor:
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED)
         job = _start(command, environ, mask)
         self._in_background(self._await_loss)
-        self._wait_for_job(job)
-        if self._status and not self._loss:
-            self._check_for_loss(0 if self._signalled else _LINGER)
-        if self._loss and self._status != 0:
-            self._stop(job, self._loss, spared)
-        if self._signalled:  # a wrapper script that was told to end may have left its workers running
-            _end_descendants(self._grace, spared, time.sleep, self._may_kill)
+        # An earlier request's thread does not block signals, so may get one.
+        with signals.handled(_FORWARDED, partial(_send, job)):
+            self._wait_for_job(job)
+            if self._status and not self._loss:
+                self._check_for_loss(0 if self._signalled else _LINGER)
+            if self._loss and self._status != 0:
+                self._stop(job, self._loss, spared)
+            if self._signalled:  # a wrapper script that was told to end may have left its workers running
+                _end_descendants(self._grace, spared, time.sleep, self._may_kill)
         return _exit_like_job(self._status or 0)
 
     def _await_loss(self) -> DiscoveryError | None:
@@ -109,8 +93,6 @@ class Supervisor:
         return not (self._terminating or self._watcher.own_pod_is_terminating())
 
     def _wait_for_job(self, job: int) -> None:
-        for number in _FORWARDED:  # an earlier request's thread does not block signals, so may get one
-            signal.signal(number, lambda received, _: _send(job, received))
         while self._status is None and (self._loss is None or self._terminating):
             self._forward_signal(job, 1)
             self._status = _reap().get(job)
@@ -221,17 +203,6 @@ def _exit_like_job(status: int) -> int:
     signal.pthread_sigmask(signal.SIG_UNBLOCK, {-status})
     os.kill(os.getpid(), -status)
     return 128 - status  # a container's first process cannot signal itself
-
-
-def _fix_for(error: OSError, environ: Mapping[str, str]) -> str:
-    if error.errno == errno.ENOENT:
-        return "Check its name and PATH."
-    if error.errno != errno.E2BIG:
-        return "Check that it is executable, and that a script starts with #!."
-    for name, value in environ.items():
-        if len(name) + len(value) + 2 > _MAX_VARIABLE_BYTES:
-            return f"{name} is over the limit of 128 KiB. Get it in the program, from Client.env()."
-    return "Shorten its arguments or environment."
 
 
 def _descendants(spared: _Processes = tuple) -> list[int]:

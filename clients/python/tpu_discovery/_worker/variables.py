@@ -110,6 +110,7 @@ def _framework_variables(placement: WorkerPlacement, settings: LaunchSettings) -
         placement.processes * copies,
         coordinator_port=settings.coordinator_port,
         megascale_port=settings.megascale_port,
+        alone=placement.runs_alone,
     )
     if multislice:
         job.coordinator = multislice.coordinator
@@ -155,12 +156,9 @@ def _megascale_variables(
 
 
 def _megascale_for_one_slice(placement: WorkerPlacement) -> dict[str, str]:
-    inherited, tpu = placement.inherited, placement.found.tpu
+    inherited = placement.inherited
     if inherited.number(SLICE_COUNT) == 1 and not inherited.number(SLICE_ID):
         return {SLICE_ID: "0", **{name: inherited.text(name) for name in MEGASCALE if inherited.text(name)}}
-    if tpu._facts.group or inherited.text(SLICE_COUNT) or (placement.confined and len(tpu.slices) > 1):
-        # Part of a larger job runs alone. If these were unset, JAX would read them from the metadata server.
-        return {SLICE_COUNT: "1", SLICE_ID: "0"}
     return {}
 
 

@@ -1,66 +1,66 @@
-"""Turns the flags of `create` and `delete` into values, and refuses bad ones before anything is called."""
+"""The flags that say what TPU to create. A bad one is refused before anything is called."""
 
 import argparse
 import getpass
 import ipaddress
-import math
 import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 
-from google.cloud import tpu_v2
-
 from tpu_discovery import InvalidRequest
 from tpu_discovery._rules.names import check_names
-from tpu_discovery._rules.times import duration_seconds
+from tpu_discovery._rules.times import duration, parse_time
 from tpu_discovery_service.files import to_text
-from tpu_discovery_service.flags import Flag, matching
-from tpu_discovery_service.fleet.notices import to_utc
-from tpu_discovery_service.sources.google.endpoint import TPU_API, Endpoint
-from tpu_discovery_service.sources.google.project import default_project
 
-from .resources import ALL_ZONES, MAKER_LABEL, Ref
-from .tpu_api import COMMAND_KEY, REPLACES_KEY, Spec
+from ..provision.resources import COMMAND_KEY, MAKER_LABEL, REPLACES_KEY, Spec
 
-_ENDPOINT_VARIABLE = "TPU_DISCOVERY_API_ENDPOINT"
-# An id, which may start with a domain, or a number.
-_project = matching(r"[a-z0-9][a-z0-9.:-]*", "one project's id, such as my-project")
-_zone = matching(r"-|[a-z][a-z0-9]*(-[a-z0-9]+)+", "one zone, such as us-central2-b")
-_PROJECT, _ZONES = Flag("project", "", "PROJECT", _project), Flag("zone", "", "ZONE", _zone, repeats=True)
-_LOGIN_SECONDS = 20.0
 _MAX_DESCRIPTION = 512
 _MAX_SLICES = 1024  # only to catch a slip; Google has its own limits
 _MAX_VALUE_BYTES, _MAX_METADATA_BYTES = 256 * 1024, 510 * 1024  # Compute Engine's, less our own keys
-_DURATION_PART = r"[0-9]{1,5}(?:\.[0-9]{1,9})?[smhdw]"
+_LONGEST_VALIDITY = 999_999_999  # seconds; more is likely to be meant as a Unix time
 _RFC_1035 = r"[a-z](?:[-a-z0-9]{0,61}[a-z0-9])?"
 _DISK_MODES = {"read-write": "READ_WRITE", "read-only": "READ_ONLY"}
 
 
-def read_zones(args: argparse.Namespace) -> list[str]:
-    """Return the zones in the order given, or none if every zone is meant."""
-    for zone in args.zone or ():
-        if args.zone.count(zone) > 1:
-            raise InvalidRequest(f"--zone {zone} is given twice. Name each zone once.")
-    zones = _ZONES.read(args, os.environ)
-    assert isinstance(zones, tuple)
-    return [] if ALL_ZONES in zones else list(zones)
-
-
-def read_places(args: argparse.Namespace, zones: Sequence[str], name: str) -> list[Ref]:
-    """Call this last, since it may log in to learn the project."""
-    endpoint = _endpoint(args.api_endpoint)
-    project = _PROJECT.read(args, os.environ) or default_project(
-        endpoint, _LOGIN_SECONDS, _project, "This command"
+def add_spec(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--accelerator-type", metavar="TYPE", required=True, help="such as v5litepod-8")
+    parser.add_argument("--version", required=True, help="the runtime version, such as tpu-ubuntu2204-base")
+    parser.add_argument("--network", help="the VPC network (default: the one named default)")
+    parser.add_argument("--subnetwork", help="a subnetwork of it, in the zone's region")
+    parser.add_argument("--range", metavar="CIDR", help="a /29 address block (default: Google's choice)")
+    parser.add_argument("--internal-ips", action="store_true", help="give the workers no external addresses")
+    parser.add_argument("--description", metavar="TEXT", help="a note to keep with the TPU")
+    parser.add_argument("--label", metavar="KEY=VALUE", action="append", default=[], help="may repeat")
+    for flag, metavar, summary in (
+        ("--metadata", "KEY=VALUE", "the workers' metadata; may repeat, or be a comma list"),
+        ("--metadata-from-file", "KEY=FILE", "the same, with each value read from a file"),
+        ("--startup-script", "FILE", "a script that each worker runs as root when it boots"),
+        ("--tags", "TAG", "network tags, for firewall rules; may repeat, or be a comma list"),
+        ("--data-disk", "source=DISK[,mode=read-only]", "attach a disk that exists; may repeat"),
+    ):
+        parser.add_argument(flag, metavar=metavar, action="append", default=[], help=summary)
+    kind = parser.add_mutually_exclusive_group()
+    kind.add_argument("--preemptible", action="store_true", help="cheaper; may be preempted; lasts 24 hours")
+    kind.add_argument("--spot", action="store_true", help="cheaper; may be preempted; has no time limit")
+    kind.add_argument("--reserved", action="store_true", help="use the project's reserved capacity")
+    kind.add_argument("--reservation", metavar="NAME", help="use this reservation; needs --queued")
+    parser.add_argument(
+        "--service-account", metavar="EMAIL", help="what the workers run as (default: Compute Engine's)"
     )
-    return [Ref(endpoint, str(project), zone, name, args.queued) for zone in zones]
-
-
-def read_seconds(flag: str, seconds: float | None, default: float) -> float:
-    if seconds is not None and not 0 < seconds < math.inf:
-        raise InvalidRequest(f"{flag} {seconds:g} is unusable. Give a number of seconds above 0.")
-    return default if seconds is None else seconds
+    queue = parser.add_argument_group("queued resources")
+    queue.add_argument(
+        "--queued",
+        action="store_true",
+        help="wait in line in every --zone, keep the first TPU to be ready, and withdraw the rest",
+    )
+    queue.add_argument("--slices", metavar="N", type=int, help="ask for N slices, named NAME-0 onward")
+    queue.add_argument(
+        "--valid-until",
+        metavar="TIME",
+        help="when Google is to give up: 90m, 6h or 2d from now, or a time such as 2030-01-02T03:04:05Z",
+    )
 
 
 def read_spec(args: argparse.Namespace, zones: Sequence[str]) -> Spec:
@@ -75,10 +75,31 @@ def read_spec(args: argparse.Namespace, zones: Sequence[str]) -> Spec:
         path = r"(projects/[\w.:-]+/locations/[\w-]+/reservations/)?[\w-]+"
         _match("--reservation", reservation, path, "its name, or projects/P/locations/ZONE/reservations/NAME")
         _check_zone("--reservation", reservation, zones)
+    _match("--accelerator-type", args.accelerator_type, r"[\w.-]+", "a type, such as v5litepod-8")
+    _match("--version", args.version, r"[\w.-]+", "a runtime version, such as tpu-ubuntu2204-base")
+    for flag, value in (("--network", args.network), ("--subnetwork", args.subnetwork)):
+        if value is not None:
+            _match(flag, value, r"[\w.:/-]+", "its name or its path")
+    if (email := args.service_account) is not None:
+        _match("--service-account", email, r"[\w.+-]+@[\w.:-]+", "the account's email address")
     return Spec(
-        node=_node(args, zones),
-        slices=len(read_tpu_names(args)),
+        accelerator_type=args.accelerator_type,
+        version=args.version,
+        description=_description(args.description or ""),
+        labels=_maker() | _labels(args.label),
+        metadata=_metadata(args),
+        data_disks=[_data_disk(each, zones) for each in args.data_disk],
+        service_account=email,
+        network=args.network,
+        subnetwork=args.subnetwork,
+        cidr_block=None if args.range is None else _cidr_block(args.range),
+        internal_ips=args.internal_ips,
+        tags=_tags(args.tags),
+        preemptible=args.preemptible,
+        spot=args.spot,
+        reserved=bool(args.reserved or reservation),
         reservation=reservation,
+        slices=len(read_tpu_names(args)),
         valid_until=None if args.valid_until is None else _valid_until(args.valid_until),
     )
 
@@ -97,48 +118,21 @@ def read_tpu_names(args: argparse.Namespace) -> list[str]:
     return names
 
 
-def _node(args: argparse.Namespace, zones: Sequence[str]) -> tpu_v2.Node:
-    _match("--accelerator-type", args.accelerator_type, r"[\w.-]+", "a type, such as v5litepod-8")
-    _match("--version", args.version, r"[\w.-]+", "a runtime version, such as tpu-ubuntu2204-base")
-    for flag, value in (("--network", args.network), ("--subnetwork", args.subnetwork)):
-        if value is not None:
-            _match(flag, value, r"[\w.:/-]+", "its name or its path")
-    if (email := args.service_account) is not None:
-        _match("--service-account", email, r"[\w.+-]+@[\w.:-]+", "the account's email address")
-    tags = [tag for each in args.tags for tag in each.split(",")]
+def _tags(entries: Sequence[str]) -> list[str]:
+    tags = [tag for each in entries for tag in each.split(",")]
     for tag in tags:
         _match("--tags", tag, _RFC_1035, "up to 63 lower-case letters, digits and -, with a letter first")
-    return tpu_v2.Node(
-        accelerator_type=args.accelerator_type,
-        runtime_version=args.version,
-        description=_description(args.description or ""),
-        cidr_block=None if args.range is None else _cidr_block(args.range),
-        labels=_maker() | _labels(args.label),
-        metadata=_metadata(args),
-        tags=list(dict.fromkeys(tags)),
-        data_disks=[_data_disk(each, zones) for each in args.data_disk],
-        network_config=tpu_v2.NetworkConfig(
-            network=args.network,
-            subnetwork=args.subnetwork,
-            # As gcloud does. The API's own default leaves the workers with no way to the internet.
-            enable_external_ips=not args.internal_ips,
-        ),
-        scheduling_config=tpu_v2.SchedulingConfig(
-            preemptible=args.preemptible, spot=args.spot, reserved=args.reserved
-        ),
-        service_account=tpu_v2.ServiceAccount(email=email) if email else None,
-    )
+    return list(dict.fromkeys(tags))
 
 
 def _valid_until(text: str) -> timedelta | datetime:
-    if re.fullmatch(f"({_DURATION_PART}){{1,5}}", text):
-        parts = (timedelta(seconds=duration_seconds(each) or 0) for each in re.findall(_DURATION_PART, text))
-        if duration := sum(parts, timedelta()):
-            return duration
-    elif utc := to_utc(text):
-        if (time := datetime.fromisoformat(utc)) <= datetime.now(UTC):
-            raise InvalidRequest(f"--valid-until {utc} has passed. Give a later time, or one such as 6h.")
+    if time := parse_time(text):
+        if time <= datetime.now(UTC):
+            raise InvalidRequest(f"--valid-until {text!r} has passed. Give a later time, or one such as 6h.")
         return time
+    with suppress(ValueError):
+        if 0 < (seconds := duration(text)) <= _LONGEST_VALIDITY:
+            return timedelta(seconds=seconds)
     raise InvalidRequest(
         f"--valid-until {text!r:.80} is unusable. "
         "Give 90m, 6h or 2d for so long from now, or a time such as 2030-01-02T03:04:05Z."
@@ -148,16 +142,6 @@ def _valid_until(text: str) -> timedelta | datetime:
 def _match(flag: str, text: str, pattern: str, wanted: str) -> None:
     if not re.fullmatch(pattern, text, re.ASCII):
         raise InvalidRequest(f"{flag} {text!r:.80} is unusable. Give {wanted}.")
-
-
-def _endpoint(flag: str | None) -> Endpoint:
-    """An empty flag is an error: a script whose variable is unset must not reach Google by accident."""
-    url = flag if flag is not None else os.environ.get(_ENDPOINT_VARIABLE) or None
-    try:
-        return TPU_API if url is None else Endpoint.parse(url)
-    except ValueError as error:
-        origin = _ENDPOINT_VARIABLE if flag is None else "--api-endpoint"
-        raise InvalidRequest(f"{origin} is unusable: {error}.") from error
 
 
 def _description(text: str) -> str:
@@ -254,7 +238,7 @@ def _too_large(flag: str) -> InvalidRequest:
     )
 
 
-def _data_disk(text: str, zones: Sequence[str]) -> tpu_v2.AttachedDisk:
+def _data_disk(text: str, zones: Sequence[str]) -> tuple[str, str | None]:
     pairs = list(_pairs("--data-disk", [text]))
     fields = dict(pairs)
     source, mode = fields.get("source", ""), fields.get("mode", "read-write")
@@ -266,7 +250,7 @@ def _data_disk(text: str, zones: Sequence[str]) -> tpu_v2.AttachedDisk:
             "DISK is a name, or projects/P/zones/ZONE/disks/NAME."
         )
     _check_zone("--data-disk", source, zones)
-    return tpu_v2.AttachedDisk(source_disk=source, mode=_DISK_MODES[mode] if "mode" in fields else None)
+    return source, _DISK_MODES[mode] if "mode" in fields else None
 
 
 def _check_zone(flag: str, path: str, zones: Sequence[str]) -> None:
