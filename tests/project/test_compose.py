@@ -27,11 +27,11 @@ def test_prometheus_is_given_its_files_and_scrapes_the_demo():
     prometheus = SERVICES["prometheus"]
     flags = dict(flag.split("=") for flag in prometheus["command"])
     mounts = {inside: outside for outside, inside, *_ in (each.split(":") for each in prometheus["volumes"])}
-    inside, _, name = flags["--config.file"].rpartition("/")
-    folder = DEPLOY / mounts[inside]
-    config = yaml.safe_load((folder / name).read_text())
+    inside = Path(flags["--config.file"])
+    config = yaml.safe_load((DEPLOY / mounts[str(inside)]).read_text())
 
     assert flags["--storage.tsdb.path"] in mounts  # all else is read-only
-    assert [(folder / rules).is_file() for rules in config["rule_files"]] == [True]
+    (rules,) = (DEPLOY / mounts[str(inside.with_name(name))] for name in config["rule_files"])
+    assert (rules.is_file(), rules.is_symlink()) == (True, False)  # a link would lead out of the mount
     (job,) = config["scrape_configs"]
     assert job["static_configs"] == [{"targets": [f"demo:{DEMO['ports'][0].rpartition(':')[2]}"]}]
