@@ -250,3 +250,19 @@ def test_the_service_cannot_steer_the_terminal(run, line, behaviour):
     shown = "".join(run(line, behaviour)[1:])
     assert "[2J" in shown
     assert shown.replace("\n", "").isprintable()
+
+
+@pytest.mark.parametrize("text", ["5400", "5400s", "90m", "1.5h", "1h30m"])
+def test_every_length_of_time_is_read_alike(cli, serve, text):
+    service = serve(answer())
+    assert (
+        cli("master", "demo", "--url", service.url, "--max-age", text, "--wait", text, "--timeout", text)[0]
+        == 0
+    )
+    assert service.targets == ["/tpus/demo/endpoints?max_age=5400"]
+
+
+@pytest.mark.parametrize("text", ["soon", "1h30", "m", "1 h", "-5s", "nan"])
+def test_a_bad_length_of_time_is_refused(cli, text):
+    status, _, errors = cli("master", "demo", f"--wait={text}")
+    assert (status, "wait" in errors) == (2, True)

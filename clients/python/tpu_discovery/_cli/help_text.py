@@ -35,6 +35,7 @@ _CLOSING = """\
 `tpu-discovery COMMAND --help` says more about a command, and --version prints
 the version. If the service needs a token, set TPU_DISCOVERY_TOKEN, or for one
 that expires, TPU_DISCOVERY_TOKEN_COMMAND or TPU_DISCOVERY_CLIENT_TOKEN_FILE.
+A flag that takes SECONDS also takes a duration, such as 90s or 1h30m.
 
 exit codes: 2 usage or ambiguous, 3 not found, 4 not ready, 5 gone,
             6 unavailable, 7 denied

@@ -66,7 +66,7 @@ def _exit_code(argv: list[str], args: argparse.Namespace) -> int:
     try:
         return _run(argv, args)
     except DiscoveryError as error:
-        terminal.tell(f"error: {output.explain(error, has_direct='direct' in args)}")
+        terminal.tell(f"error: {output.explain(error, offer_direct=vars(args).get('direct') is False)}")
         return next((code for kind, code in _EXIT_CODES if isinstance(error, kind)), 1)
     except KeyboardInterrupt:
         return _INTERRUPTED

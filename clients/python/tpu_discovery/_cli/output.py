@@ -36,9 +36,9 @@ class WaitListener(TerminalListener):
         self._progress.step(f"{error.code} ({upstream})" if upstream else error.code, explain(error))
 
 
-def explain(error: DiscoveryError | None, *, has_direct: bool = True) -> str:
+def explain(error: DiscoveryError | None, *, offer_direct: bool = True) -> str:
     """Return the error's message. If no service can be reached, add that the command needs none."""
-    offer = has_direct and error and error.cause == UNREACHABLE
+    offer = offer_direct and error and error.cause == UNREACHABLE
     return f"{error} With --direct, no service is needed." if offer else str(error)
 
 
