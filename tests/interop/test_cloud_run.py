@@ -13,7 +13,7 @@ from tests.running import COMMAND, Service, eventually
 from tests.service.rig import node_name
 from tpu_discovery_service.emulator.server import Emulator
 
-GUIDE = (ROOT / "docs/cloud-run.md").read_text()
+GUIDE = (ROOT / "docs/deployment.md").read_text()
 PROJECT, CALLER = "my-project-2", "jobs@my-project-2.iam.gserviceaccount.com"
 SERVICE = {"$ref": "Service"}
 

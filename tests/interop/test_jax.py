@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.interop.cluster import EXAMPLES, PROGRAMS, Cluster, assert_shows, free_ports, variables
+from tests.interop.cluster import EXAMPLES, PROGRAMS, Cluster, free_ports, variables
 from tests.interop.machine import run
 
 ADDRESSES = ["127.0.0.4", "127.0.0.2", "127.0.0.5", "127.0.0.3"]
@@ -30,10 +30,6 @@ def assert_summed(jobs):
     count, total = len(jobs), sum(range(1, len(jobs) + 1))
     told = [re.findall(r"^process .*", job.ends(), re.MULTILINE) for job in jobs]
     assert told == [[f"process {rank} of {count}: sum {total}"] for rank in range(count)]
-
-
-def test_the_guide_shows_the_example():
-    assert_shows("jax.md", "jax_psum.py")
 
 
 def test_four_workers_sum_and_start_again_with_the_service_stopped(cluster):

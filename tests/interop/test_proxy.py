@@ -1,4 +1,4 @@
-"""What docs/proxies.md says, behind the real nginx. test_page.py opens the pages through it."""
+"""What docs/deployment.md says of proxies, behind the real nginx. test_page.py opens the pages there."""
 
 import http.client
 import ssl

@@ -10,16 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.interop.cluster import (
-    EXAMPLES,
-    PROGRAMS,
-    PROJECT,
-    ZONE,
-    Cluster,
-    assert_shows,
-    free_ports,
-    variables,
-)
+from tests.interop.cluster import EXAMPLES, PROGRAMS, PROJECT, ZONE, Cluster, free_ports, variables
 from tests.interop.machine import run, tool
 
 ADDRESSES = ["192.0.2.9", "192.0.2.2", "192.0.2.5"]
@@ -90,10 +81,6 @@ def shown(result):
 def routes(cluster, name, query=""):
     master = cluster.service.get(f"/tpus/{name}/master").text.strip()
     return master, cluster.service.get(f"/tpus/{name}/cluster-spec{query}").json
-
-
-def test_the_guide_shows_the_examples():
-    assert_shows("tensorflow.md", "tensorflow_coordinator.py", "tensorflow_worker.py", "tensorflow_stock.py")
 
 
 def test_the_stock_resolver_agrees_with_the_routes(stock, cluster):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.interop.cluster import EXAMPLES, PROGRAMS, Cluster, assert_shows, free_ports
+from tests.interop.cluster import EXAMPLES, PROGRAMS, Cluster, free_ports
 from tests.interop.machine import tool
 
 
@@ -10,10 +10,6 @@ from tests.interop.machine import tool
 def cluster(tmp_path):
     with Cluster("torch", tmp_path) as running:
         yield running
-
-
-def test_the_guide_shows_the_example():
-    assert_shows("pytorch.md", "torch_all_reduce.py")
 
 
 def test_torchrun_on_two_nodes_starts_a_process_for_each_chip(cluster):

@@ -33,6 +33,7 @@ PAGES = [
     "README.md",
     "CHANGELOG.md",
     "CONTRIBUTING.md",
+    "benchmarks/README.md",
     "clients/python/README.md",
     "tests/faults/README.md",
     *MANUAL,
@@ -146,7 +147,7 @@ def localize(demo, tmp_path, monkeypatch):
     os.environ.update(before)
 
 
-# The emulator's page needs an emulator, and is run by the tests in tests/emulator.
+# The emulator's page needs an emulator, and is run by the tests in tests/service/emulator.
 @pytest.mark.parametrize(
     "page", [page for page in pages_with("console", "python") if page != "docs/emulator.md"]
 )
@@ -186,6 +187,20 @@ def test_the_readme_has_no_example_that_is_not_run():
 def test_the_readme_links_to_every_page():
     contents = (ROOT / "README.md").read_text().partition("## Manual")[2]
     assert sorted(re.findall(r"\]\((docs/[\w-]+\.md)", contents)) == MANUAL
+
+
+@pytest.mark.parametrize("example", sorted(path.name for path in ROOT.glob("examples/*.py")))
+def test_the_manual_links_to_each_example_and_does_not_repeat_it(example):
+    manual = "".join((ROOT / page).read_text() for page in MANUAL)
+    assert f"](../examples/{example})" in manual
+    longest = max((ROOT / "examples" / example).read_text().split("\n\n")[1:], key=len)
+    assert longest.strip() not in manual
+
+
+def test_the_manual_names_every_metric(demo):
+    metrics = set(re.findall(r"^# TYPE tpu_discovery_(\w+)", demo.get("/metrics").text, re.MULTILINE))
+    assert "chips" in metrics
+    assert metrics - set(re.findall(r"\w+", (ROOT / "docs/monitoring.md").read_text())) == set()
 
 
 def test_every_flag_is_documented():
