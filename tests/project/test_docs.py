@@ -198,7 +198,8 @@ def test_the_manual_links_to_each_example_and_does_not_repeat_it(example):
 
 
 def test_the_manual_names_every_metric(demo):
-    metrics = set(re.findall(r"^# TYPE tpu_discovery_(\w+)", demo.get("/metrics").text, re.MULTILINE))
+    served = re.findall(r"^# TYPE tpu_discovery_(\w+)", demo.get("/metrics").text, re.MULTILINE)
+    metrics = {name for name in served if not name.endswith("_created")}  # prometheus_client adds those
     assert "chips" in metrics
     assert metrics - set(re.findall(r"\w+", (ROOT / "docs/monitoring.md").read_text())) == set()
 
