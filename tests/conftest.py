@@ -11,6 +11,9 @@ settings.load_profile("seeded")
 _SCRUBBED = ("TPU_", "KUBE", "CLOUD_TPU_", "MEGASCALE_", "GOOGLE_", "GCLOUD_", "CLOUDSDK_")
 _CLOSED_PORT = "127.0.0.1:9"
 
+# Not in a fixture: google-auth reads these as it is imported, while the tests are collected.
+os.environ.update(NO_GCE_CHECK="true", GCE_METADATA_HOST=_CLOSED_PORT, GCE_METADATA_IP=_CLOSED_PORT)
+
 
 @pytest.fixture(scope="session", autouse=True)
 def _closed_world(tmp_path_factory):
@@ -19,9 +22,6 @@ def _closed_world(tmp_path_factory):
         for name in list(os.environ):
             if name.startswith(_SCRUBBED):
                 patch.delenv(name)
-        patch.setenv("NO_GCE_CHECK", "True")
-        patch.setenv("GCE_METADATA_HOST", _CLOSED_PORT)
-        patch.setenv("GCE_METADATA_IP", _CLOSED_PORT)
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("CLOUDSDK_CONFIG", str(tmp_path_factory.mktemp("gcloud")))
         yield

@@ -86,6 +86,7 @@ def tpu(**changes):
     return {
         "name": "demo",
         "source": "cloud-tpu",
+        "uid": "u1",
         "project": "p",
         "zone": "us-central2-b",
         "status": "ready",

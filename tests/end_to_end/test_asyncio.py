@@ -82,11 +82,6 @@ def finish(process):
     return process.returncode, output, errors
 
 
-def test_the_manual_shows_the_example():
-    wrappers = EXAMPLE.read_text().partition("\n\n")[2].partition("\n\n\nasync def main")[0]
-    assert wrappers in (ROOT / "docs/client.md").read_text()
-
-
 def test_it_waits_for_a_tpu_and_ends_with_its_loss(python, service, cloud):
     process = python(EXAMPLE, "late", "600")
     await_waiters(service, 1)

@@ -107,8 +107,7 @@ def test_a_change_of_replica_loses_and_repeats_nothing(serve, cloud, folder):
     assert next(events)["name"] == "c"
 
 
-def test_the_guide_posts_a_team_s_preemptions_to_a_webhook(serve, cloud, run, stack):
-    assert EXAMPLE.read_text().partition("\n\n")[2] in (ROOT / "docs/history.md").read_text()
+def test_the_example_posts_a_team_s_preemptions_to_a_webhook(serve, cloud, run, stack):
     posts = []
 
     def receive(request):

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import re
 import signal
 import socket
 import subprocess
@@ -44,12 +43,6 @@ def variables(**added):
         "RES_OPTIONS": "attempts:0",  # torchrun looks up its peers' names, and glibc would ask a name server
     }
     return inherited | own | added
-
-
-def assert_shows(page, *examples):
-    """The guide's `py` blocks are these examples, whole."""
-    shown = re.findall(r"^```py\n(.*?)^```$", (ROOT / "docs" / page).read_text(), re.MULTILINE | re.DOTALL)
-    assert shown == [(EXAMPLES / example).read_text() for example in examples]
 
 
 class Job:

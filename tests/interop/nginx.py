@@ -1,4 +1,4 @@
-"""The real nginx, with the configuration and the service's flags that docs/proxies.md shows."""
+"""The real nginx, with the configuration and the service's flags that docs/deployment.md shows."""
 
 import getpass
 import grp
@@ -13,7 +13,7 @@ from pathlib import Path
 from tests.interop.machine import ROOT, run, tool
 from tests.running import eventually
 
-_PAGE = (ROOT / "docs/proxies.md").read_text()
+_PAGE = (ROOT / "docs/deployment.md").read_text()
 FLAGS = re.search(r"^tpu-discovery serve .* (--path-prefix .*)", _PAGE, re.MULTILINE)[1].split()
 PREFIX = FLAGS[1]
 

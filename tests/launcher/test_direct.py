@@ -105,7 +105,6 @@ def test_the_project_comes_from_the_flag_the_name_and_then_the_variables(cli, cl
 
 def test_without_any_project_it_says_how_to_give_one(monkeypatch):
     monkeypatch.delenv("GOOGLE_CLOUD_PROJECT")
-    monkeypatch.setenv("NO_GCE_CHECK", "true")  # google-auth reads it on import, and only in lower case
     with started("list --direct") as process:
         _, errors = process.communicate(timeout=60)
     assert (process.returncode, errors.count("\n"), "Give --project" in errors) == (2, 1, True)

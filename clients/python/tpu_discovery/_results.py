@@ -147,7 +147,6 @@ class LaunchFacts:
     namespace: str | None = None  # set if the workers are pods
     processes: tuple[int, ...] = ()  # for each slice, the number of processes on each worker
     torch_processes: tuple[int | None, ...] = ()  # for each slice, what `frameworks.torch_processes` gives
-    fresh: bool = False  # whether the listing began after the request arrived
     etag: str | None = None
     # These two are set if the workers' order is not known: the service's error, and their instance names.
     unordered: DiscoveryError | None = None

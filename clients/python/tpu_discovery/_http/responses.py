@@ -99,7 +99,6 @@ def resolution(document: Any, reply: Reply) -> Resolution:
                 )
                 for each in slices
             ),
-            fresh=is_fresh(reply),
             etag=etag(reply),
         ),
     )
