@@ -1,4 +1,4 @@
-"""`whoami`, `env` and `exec` against real `serve` processes."""
+"""`whoami`, `env` and `exec` against a real service: a `serve` process where it must stop and start."""
 
 import contextlib
 import json
@@ -8,16 +8,28 @@ from urllib.parse import urlsplit
 
 import pytest
 
+from tests.end_to_end.losses import assert_outlives, await_watch, backdated
 from tests.running import COMMAND, Service, eventually
+from tests.service.rig import cloud_source
 from tpu_discovery import Client, NotFound
 from tpu_discovery._rules.frameworks import FRAMEWORKS
+from tpu_discovery_service.fleet.snapshot import Timing
 
 NODE = "projects/p/locations/us-central2-b/nodes/train"
 ADDRESSES = ["127.0.0.3", "127.0.0.2"]
 
 
 @pytest.fixture
-def serve(emulator):
+def serve(start, emulator):
+    source, timing = (
+        cloud_source(emulator.grpc_url, project="p"),
+        Timing(refresh=0.1, deadline=20, max_stale=300),
+    )
+    return lambda: start(*backdated(source), timing=timing, polling=True)
+
+
+@pytest.fixture
+def serve_process(emulator):
     with contextlib.ExitStack() as stack:
 
         def start(**options):
@@ -89,7 +101,7 @@ def test_a_host_outside_the_tpu_is_told_the_fix(serve, cloud):
     ("lose", "cause"),
     [
         (lambda cloud: cloud.preempt(NODE), "PREEMPTED"),
-        (lambda cloud: cloud.delete(NODE), "No TPU is named"),
+        (lambda cloud: cloud.delete(NODE), "is named 'train'"),
         (lambda cloud: cloud.create(NODE, addresses=ADDRESSES), "recreated"),
         (lambda cloud: cloud.create(NODE, state="CREATING", workers=0), "recreated"),
     ],
@@ -103,44 +115,40 @@ def test_a_loss_stops_the_job(serve, cloud, job, lose, cause):
     assert cause in process.stderr.read()
 
 
-def test_a_job_outlives_ill_health_an_outage_and_a_restart(serve, cloud, job):
+def test_a_job_outlives_ill_health_an_outage_and_a_restart(serve_process, cloud, job):
     cloud.create(NODE, addresses=ADDRESSES)
-    first = serve()
+    first = serve_process()
     process = job(first, "train", "--rank", "1")
     cloud.update(NODE, health="UNHEALTHY_MAINTENANCE")
     eventually(lambda: first.get("/tpus/train/master").code == "unhealthy")
     first.stop()
     await_warning(process, "The job runs on")
-    second = serve(bind=urlsplit(first.url).netloc)
+    second = serve_process(bind=urlsplit(first.url).netloc)
     eventually(lambda: second.get("/metrics").text.count("tpu_discovery_waiters 1"))
     assert process.poll() is None
     cloud.preempt(NODE)
     assert process.wait(30) == 5
 
 
-def test_a_job_from_fallback_is_protected_once_the_service_is_back(serve, cloud, job, monkeypatch):
+def test_a_job_from_fallback_is_protected_once_the_service_is_back(serve_process, cloud, job, monkeypatch):
     cloud.create(NODE, addresses=ADDRESSES)
-    first = serve()
+    first = serve_process()
     first.stop()
     monkeypatch.setenv("TPU_NAME", "train")
     monkeypatch.setenv("TPU_WORKER_HOSTNAMES", ",".join(ADDRESSES))
     monkeypatch.setenv("TPU_WORKER_ID", "1")
     process = job(first)
-    serve(bind=urlsplit(first.url).netloc)
+    serve_process(bind=urlsplit(first.url).netloc)
     await_warning(process, "watched from now on")
     cloud.create(NODE, addresses=ADDRESSES)
     assert process.wait(30) == 5
-
-
-def await_watch(service):
-    eventually(lambda: "tpu_discovery_waiters 1" in service.get("/metrics").text)
 
 
 def test_a_twin_in_another_zone_does_not_hide_a_loss(serve, cloud, job):
     cloud.create(NODE, addresses=ADDRESSES)
     service = serve()
     process = job(service, "train", "--rank", "1")
-    await_watch(service)
+    await_watch(service.url)
     cloud.create(NODE.replace("us-central2-b", "us-west4-a"))
     eventually(lambda: service.get("/tpus/train").code == "ambiguous")
     cloud.create(NODE, addresses=["127.0.0.8", "127.0.0.9"])
@@ -157,14 +165,12 @@ def test_neither_a_file_that_stands_in_nor_a_repair_stops_a_job(emulator, cloud,
         eventually(lambda: service.get("/tpus/train/master").status == 200)
         process = job(service, "train", "--rank", "1")
         for change in (cloud.heal, lambda: cloud.update(NODE, state="REPAIRING", networkEndpoints=None)):
-            await_watch(service)
-            change()
-            with pytest.raises(subprocess.TimeoutExpired):
-                process.wait(4)
+            assert_outlives(process, service.url, change)
         cloud.preempt(NODE)
         assert process.wait(30) == 5
 
 
+@pytest.mark.slow
 def test_a_job_that_dies_before_the_service_hears_of_the_preemption_exits_5(emulator, cloud, job):
     cloud.create(NODE, addresses=ADDRESSES)
     with Service("--project", "p", "--api-endpoint", emulator.grpc_url) as service:

@@ -12,6 +12,7 @@ from itertools import islice
 
 import pytest
 
+from tests.end_to_end.losses import assert_outlives, await_watch, backdated
 from tests.running import COMMAND, eventually, fetch, metric
 from tests.service.rig import PROJECT, ZONE, cloud_source, node_name
 from tpu_discovery import Client, Gone, NotReady, Unavailable
@@ -45,11 +46,18 @@ class Fleet:
         self.scope = Scope(name=kind.name, source=tpus[0].source, kind=kind)
         self.tpus = tpus
         self.failing = False
+        self.reads = 0
 
     def read(self, timeout):
         if self.failing:
             raise SourceError("It is cut off.")
+        self.reads += 1
         return Reading(tuple(self.tpus))
+
+    def show(self, *tpus):
+        """Return once the service has listed these, and has had time to tell those who wait."""
+        self.tpus, before = tpus, self.reads
+        eventually(lambda: self.reads >= before + 2)
 
 
 def vm(name, *hosts, **more):
@@ -88,7 +96,7 @@ def serve(start, monkeypatch):
 
     def serve_fleet(*tpus):
         fleet = Fleet(Kind.CLUSTER if tpus[0].namespace else Kind.LIVE, *tpus)
-        fleet.url = start(fleet, timing=QUICK, polling=True).url
+        fleet.url = start(*backdated(fleet), timing=QUICK, polling=True).url
         monkeypatch.setenv("TPU_DISCOVERY_URL", fleet.url)
         return fleet
 
@@ -97,9 +105,10 @@ def serve(start, monkeypatch):
 
 @pytest.fixture
 def serve_cloud(start, emulator, monkeypatch):
-    def serve_emulator(timing=QUICK):
+    def serve_emulator(timing=QUICK, *, backdate=False):
         requests = QueuedResourceSource(Endpoint.parse(emulator.grpc_url), PROJECT, None)
-        rig = start(cloud_source(emulator.grpc_url), requests, timing=timing, polling=True)
+        sources = cloud_source(emulator.grpc_url), requests
+        rig = start(*(backdated(*sources) if backdate else sources), timing=timing, polling=True)
         monkeypatch.setenv("TPU_DISCOVERY_URL", rig.url)
         return rig
 
@@ -680,7 +689,7 @@ def test_a_wait_lasts_until_this_pod_is_a_worker(serve, monkeypatch, name, hint)
         assert json.load(command.stdout)[HOSTS] == f"{A},{ME}"
 
 
-@pytest.mark.parametrize("hint", ["", "unknown"])
+@pytest.mark.parametrize("hint", ["", pytest.param("unknown", marks=pytest.mark.slow)])
 def test_a_wait_gives_a_new_pod_time_to_be_listed_before_its_variables_answer(serve, env, monkeypatch, hint):
     fleet = serve(pods("train", A, B))
     for name, value in {"TPU_NAME": hint, HOSTS: "w-0.w,w-1.w", WORKER: "1"}.items():
@@ -740,6 +749,7 @@ def request_again(cloud):
     cloud.queue(RUN, node_ids=["train"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("timeout", [0.3, 3])
 def test_a_wait_does_not_return_a_deleted_tpu_however_slow_the_listing(cloud, serve_cloud, timeout):
     cloud.create(node_name("train"))
@@ -770,7 +780,7 @@ def test_a_nameless_launch_pays_for_one_listing(cloud, serve_cloud, env):
         assert cloud.calls()["ListNodes"] == before + 1
 
 
-@pytest.mark.parametrize("replicas", [1, 4])
+@pytest.mark.parametrize("replicas", [1, pytest.param(4, marks=pytest.mark.slow)])
 def test_a_preference_settles_where_insisting_fails(cloud, serve_cloud, monkeypatch, replicas):
     cloud.create(node_name("train"), addresses=[A, ME])
     client = Client([serve_cloud(SLOW).url for _ in range(replicas)], timeout=1)
@@ -782,13 +792,14 @@ def test_a_preference_settles_where_insisting_fails(cloud, serve_cloud, monkeypa
         client.resolve("train", fresh=True)
 
 
-def test_insisting_may_use_the_whole_wait(cloud, serve_cloud):
+@pytest.mark.parametrize("fresh", [True, None])
+def test_a_wait_outlasts_the_timeout_for_a_new_listing(cloud, serve_cloud, fresh):
     cloud.create(node_name("train"))
     client = Client(serve_cloud(SLOW).url, timeout=0.5)
     cloud.preempt(node_name("train"))
-    cloud.delay(2)
+    cloud.delay(0.6)
     with pytest.raises(Gone):
-        client.resolve("train", fresh=True, wait=60)
+        client.resolve("train", fresh=fresh, wait=60)
 
 
 def test_hosts_are_the_services(serve, cli):
@@ -827,16 +838,21 @@ def job():
             )
             stack.callback(started.kill)
             assert started.stdout.readline() == "running\n"
-            eventually(lambda: metric(url, "tpu_discovery_waiters"))
-            time.sleep(2)  # until then, Age cannot show that a listing is newer than the job
+            await_watch(url)
             return started
 
         yield start_job
 
 
 def assert_runs_on(job):
+    """For a job that has stopped watching, so that nothing shows when it has decided."""
     with contextlib.suppress(subprocess.TimeoutExpired):
-        job.wait(1.5)
+        job.wait(0.6)  # three times its grace
+    assert job.returncode is None, job.stderr.read()
+
+
+def assert_watches_on(job, url):
+    eventually(lambda: metric(url, "tpu_discovery_waiters") or job.poll() is not None)
     assert job.returncode is None, job.stderr.read()
 
 
@@ -853,12 +869,11 @@ def add_external_addresses(cloud, name):
 def test_an_unused_address_is_no_loss_but_the_same_addresses_on_new_machines_are(cloud, serve_cloud, job):
     addresses = [ME, A]
     cloud.create(node_name("train"), addresses=addresses)
-    rig = serve_cloud()
+    rig = serve_cloud(backdate=True)
     running, changes = job(rig.url, "train"), Client().watch("train")
     assert told(changes) == [("ready", False)]
-    add_external_addresses(cloud, node_name("train"))
+    assert_outlives(running, rig.url, lambda: add_external_addresses(cloud, node_name("train")))
     assert told(changes) == [("ready", False)]
-    assert_runs_on(running)
     cloud.create(node_name("train"), addresses=addresses)
     assert (running.wait(30), told(changes)) == (5, [("replaced", True)])
 
@@ -879,8 +894,8 @@ def test_a_large_job_learns_of_its_end_without_the_fleet_or_its_workers(serve, m
 def test_a_deleted_finished_pod_is_no_loss_but_a_pod_replaced_later_is(serve, job, size):
     fleet = serve(train := pods("train", ME, *(f"w{n}.invalid" for n in range(1, size))))
     running = job(fleet.url, "train")
-    fleet.tpus = [with_pod(train, 2, WorkerPod(PodState.FINISHED))]
-    assert_runs_on(running)
+    fleet.show(with_pod(train, 2, WorkerPod(PodState.FINISHED)))
+    assert_watches_on(running, fleet.url)
     fleet.tpus = [with_pod(fleet.tpus[0], 1, WorkerPod(PodState.RUNNING, "new", "new"))]
     assert running.wait(30) == 5
 
@@ -903,8 +918,8 @@ def test_a_finished_pod_is_no_loss_even_once_it_is_deleted(serve, job):
     running, changes = job(fleet.url, "--framework", "jax"), Client().watch("train")
     assert told(changes) == [("ready", False)]
     for pod in (replace(train.pods[2], state=PodState.FINISHED), WorkerPod(PodState.FINISHED)):
-        fleet.tpus = [with_pod(train, 2, pod)]
-        assert_runs_on(running)
+        fleet.show(with_pod(train, 2, pod))
+        assert_watches_on(running, fleet.url)
     assert told(changes) == [("not_ready", False)]
     fleet.tpus = [with_pod(fleet.tpus[0], 1, replace(train.pods[1], state=PodState.FAILED))]
     assert (running.wait(30), told(changes)) == (5, [("replaced", True)])
@@ -916,8 +931,8 @@ def test_a_finished_slice_is_no_loss_even_once_it_is_deleted(serve, job, name):
     fleet = serve(other, own)
     running = job(fleet.url, name)
     for tpus in ([complete(other), own], [own]):
-        fleet.tpus = tpus
-        assert_runs_on(running)
+        fleet.show(*tpus)
+        assert_watches_on(running, fleet.url)
     fleet.tpus = [with_pod(own, 1, None)]
     assert running.wait(30) == 5
 
@@ -961,7 +976,7 @@ def test_a_terminating_pod_keeps_its_grace_period(serve, job, first, own, status
     running = job(fleet.url, "train", "--framework", "jax")
 
     def news():
-        fleet.tpus = [with_pod(train, 0, replace(train.pods[0], state=PodState.TERMINATING))]
+        fleet.show(with_pod(train, 0, replace(train.pods[0], state=PodState.TERMINATING)))
 
     for step in (news, running.terminate) if first == "news" else (running.terminate, news):
         step()
@@ -975,12 +990,13 @@ def test_a_pod_that_is_terminated_after_its_peer_is_not_killed_early(serve, job)
     fleet.tpus = [with_pod(train, 1, None)]
     assert running.stdout.readline() == "told\n"
     running.terminate()
-    for _ in range(2):
+    for _ in range(4):
         assert_runs_on(running)
     running.communicate("0\n")
     assert running.returncode == 5
 
 
+@pytest.mark.slow
 def test_a_replica_that_is_cut_off_gives_way_to_one_that_knows(serve, job):
     cut_off, knowing = serve(train := vm("train", ME, A)), serve(train)
     urls = f"{cut_off.url},{knowing.url}"
@@ -991,6 +1007,16 @@ def test_a_replica_that_is_cut_off_gives_way_to_one_that_knows(serve, job):
     assert (told(changes), running.wait(60)) == ([("gone", True)], 5)
 
 
+def test_a_watch_warns_of_stale_answers_and_turns_to_a_replica_that_knows(serve, caplog):
+    first, second = serve(train := vm("train", ME, A)), serve(train)
+    first.failing = True
+    eventually(lambda: fetch(first.url, "/tpus/train").stale)
+    assert (told(Client(first.url).watch("train")), "only stale" in caplog.text) == ([("ready", False)], True)
+    second.show(replace(train, status=Status.GONE, state="PREEMPTED"))
+    assert told(Client([first.url, second.url]).watch("train"), 2) == [("ready", False), ("gone", True)]
+
+
+@pytest.mark.slow
 def test_stale_answers_alone_bring_a_warning(serve, job):
     first, second = serve(train := vm("train", ME, A)), serve(train)
     running = job(first.url, "train", "--url", f"{first.url},{second.url}")
@@ -999,7 +1025,7 @@ def test_stale_answers_alone_bring_a_warning(serve, job):
     assert running.poll() is None
 
 
-@pytest.mark.parametrize("lose", ["preempt", "delete"])
+@pytest.mark.parametrize("lose", ["preempt", pytest.param("delete", marks=pytest.mark.slow)])
 def test_a_lost_slice_is_seen_while_its_request_cannot_be_listed(cloud, serve_cloud, job, lose):
     cloud.queue(RUN, node_count=2)
     cloud.advance(RUN, "ACTIVE")

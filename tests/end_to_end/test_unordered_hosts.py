@@ -6,6 +6,7 @@ import subprocess
 
 import pytest
 
+from tests.end_to_end.losses import assert_outlives, await_watch, backdated
 from tests.running import COMMAND, eventually, metric
 from tests.service.rig import cloud_source, node_name
 from tests.service.sources.test_compute import FLAWS, compute_source, group, vm
@@ -14,6 +15,7 @@ from tpu_discovery_service.fleet.snapshot import Timing
 
 ME = "127.0.0.1"
 HOSTS = {"train-a": "192.0.2.14", "train-k": "192.0.2.13", "train-m": ME, "train-z": "192.0.2.11"}
+TIMING = Timing(refresh=0.1, deadline=20, max_stale=300)
 LISTED = "TPU_WORKER_HOSTNAMES"
 
 
@@ -28,9 +30,7 @@ def run(*arguments):
 @pytest.fixture
 def rig(start, emulator, cloud, monkeypatch):
     create(cloud)
-    rig = start(
-        compute_source(emulator), timing=Timing(refresh=0.1, deadline=20, max_stale=300), polling=True
-    )
+    rig = start(*backdated(compute_source(emulator)), timing=TIMING, polling=True)
     monkeypatch.setenv("TPU_DISCOVERY_URL", rig.url)
     return rig
 
@@ -167,14 +167,8 @@ def test_a_job_is_stopped_by_a_loss_and_by_nothing_else(rig, cloud, monkeypatch,
     line = [COMMAND, "exec", "train", *flags, "--stop-on-loss", "--", "sh", "-c", "echo; cat"]
     with subprocess.Popen(line, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as job:
         assert job.stdout.readline() == "\n"
-        eventually(lambda: metric(rig.url, "tpu_discovery_waiters"))
-        described = 'tpu_discovery_requests_total{route="/tpus/{name}",status="200"}'
-        before = metric(rig.url, described)
         interface = {"networkIP": HOSTS["train-k"], "accessConfigs": [{"natIP": "198.51.100.99"}]}
-        cloud.update(vm("train-k"), networkInterfaces=[interface])
-        # The job has looked into the new generation, and is waiting again.
-        eventually(lambda: metric(rig.url, described) > before and metric(rig.url, "tpu_discovery_waiters"))
-        assert job.poll() is None
+        assert_outlives(job, rig.url, lambda: cloud.update(vm("train-k"), networkInterfaces=[interface]))
         getattr(cloud, loss)(group())
         assert job.wait(60) == 5
 
@@ -186,19 +180,13 @@ def test_a_flawed_listing_stops_no_job_and_hides_no_later_repair(start, emulator
     source = compute_source(emulator)
     if not remembered:
         source.read = lambda timeout: compute_source(emulator).read(timeout)
-    rig = start(source, timing=Timing(refresh=0.1, deadline=20, max_stale=300), polling=True)
+    rig = start(*backdated(source), timing=TIMING, polling=True)
     line = [COMMAND, "exec", "train", "--url", rig.url, "--stop-on-loss", "--", "sh", "-c", "echo; cat"]
-    described = 'tpu_discovery_requests_total{route="/tpus/{name}",status="200"}'
     changes = Client(rig.url).watch("train")
     assert next(changes).status == "ready"
     with subprocess.Popen(line, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as job:
         assert job.stdout.readline() == "\n"
-        eventually(lambda: metric(rig.url, "tpu_discovery_waiters"))
-        before = metric(rig.url, described)
-        mend = FLAWS[flaw](cloud)
-        # The job has looked into the new generation, and is waiting again.
-        eventually(lambda: metric(rig.url, described) > before or job.poll() is not None)
-        eventually(lambda: metric(rig.url, "tpu_discovery_waiters") or job.poll() is not None)
+        mend = assert_outlives(job, rig.url, lambda: FLAWS[flaw](cloud))
         change = next(changes)
         assert (job.poll(), change.status, change.lost) == (None, "not_ready", False)
         mend()
@@ -211,14 +199,13 @@ def test_a_deletion_stops_a_job_while_the_other_api_is_denied(start, emulator, c
     cloud.fail(403, reason="SERVICE_DISABLED", method=denied)
     name = vm("solo") if denied == "ListNodes" else node_name("solo")
     (cloud.create_instance if denied == "ListNodes" else cloud.create)(name)
-    timing = Timing(refresh=0.1, deadline=20, max_stale=300)
-    rig = start(cloud_source(emulator.url), compute_source(emulator), timing=timing, polling=True)
+    rig = start(*backdated(cloud_source(emulator.url), compute_source(emulator)), timing=TIMING, polling=True)
     line = [COMMAND, "exec", "solo", "--url", rig.url, "--stop-on-loss", "--", "sh", "-c", "echo; cat"]
     changes = Client(rig.url).watch("solo")
     assert next(changes).status == "ready"
     with subprocess.Popen(line, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as job:
         assert job.stdout.readline() == "\n"
-        eventually(lambda: metric(rig.url, "tpu_discovery_waiters"))
+        await_watch(rig.url)
         cloud.delete(name)
         assert job.wait(20) == 5
     assert next(changes).lost

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 import tpu_discovery
-from tests.client.stand_ins import answer, problem
+from tests.client.stand_ins import answer, problem, reply, tpu
 from tests.running import eventually
 
 PAIR = "grpc://127.0.0.2:8470,grpc://127.0.0.3:8470"
@@ -146,7 +146,8 @@ def test_bad_usage_names_the_fix(start, arguments, fix):
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1, signal.SIGKILL])
 def test_a_signal_ends_the_job_and_then_us_alike(guarded, number):
-    _, process, pid = guarded("sh", "-c", "echo $$; exec sleep 60")
+    service, process, pid = guarded("sh", "-c", "echo $$; exec sleep 60")
+    service.behaviour = b""  # or it would wait for a newer listing, to see whether a loss was the cause
     process.send_signal(number)
     assert process.wait(60) == -number
     eventually(lambda: not alive(pid))
@@ -229,7 +230,34 @@ def test_trouble_is_no_loss_and_does_not_end_the_watch(guarded, trouble):
     assert process.wait(60) == 5
 
 
-@pytest.mark.parametrize(("then", "own", "status"), [(GONE, 1, 5), (READY, 1, 1), (b"", 1, 1), (GONE, 0, 0)])
+@pytest.mark.parametrize("lack", ["workers=false", "uid"])
+def test_a_service_that_lacks_something_stops_no_job(guarded, lack):
+    refusal = problem(400, "invalid_request", parameter="workers")
+    no_uid = reply(200, {key: value for key, value in tpu().items() if key != "uid"}, headers=NOW)
+    description = no_uid if lack == "uid" else refusal
+
+    def behaviour(connection, stop):
+        endpoints = "/endpoints" in service.targets[-1]
+        connection.sendall(problem(409, "replaced", headers=NOW) if endpoints else description)
+
+    service, process, _ = guarded(*UNTIL_INPUT)
+    service.behaviour = behaviour
+    assert "The job runs on" in process.stderr.readline()
+    assert finish(process, "\n")[0] == 0
+
+    service.behaviour = READY
+    client = tpu_discovery.Client(service.url)
+    changes = client.watch("demo", since=client.resolve("demo"))
+    service.behaviour = lambda connection, stop: connection.sendall(
+        answer(NOW, generation="g2", **LOOPBACK) if "/endpoints" in service.targets[-1] else description
+    )
+    with pytest.raises(tpu_discovery.InvalidRequest):
+        next(changes)
+
+
+@pytest.mark.parametrize(
+    ("then", "own", "status"), [(GONE, 1, 5), (answer(NOW, **LOOPBACK), 1, 1), (b"", 1, 1), (GONE, 0, 0)]
+)
 def test_a_job_that_fails_first_is_checked(start, serve, then, own, status):
     def behaviour(connection, stop):
         if "allow=" not in service.requests[-1] and "/whoami" not in service.requests[-1]:

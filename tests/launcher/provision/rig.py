@@ -25,6 +25,14 @@ DELETE = ("delete", "trainer", "--project", "lab", "--zone", A)
 QUEUE = (*CREATE, "--queued")
 WAITING = "WAITING_FOR_RESOURCES"
 BOTH = ("--zone", A, "--zone", B)
+_WITHOUT_PAUSES = """
+import sys, types
+from tpu_discovery import _cli
+from tpu_discovery_launcher.provision import waiting
+pauses = []
+waiting.time = types.SimpleNamespace(monotonic=lambda: sum(pauses), sleep=pauses.append)
+sys.exit(_cli.main())
+"""
 
 
 def path(zone):
@@ -143,9 +151,10 @@ class Rig:
         )
 
     @contextmanager
-    def started(self, *words, **streams):
+    def started(self, *words, pauses=True, **streams):
         """Another process cannot move the clock, so an operation that takes any time never ends for it."""
-        arguments = [COMMAND, *words, "--api-endpoint", self.url]
+        command = [COMMAND] if pauses else [sys.executable, "-c", _WITHOUT_PAUSES]
+        arguments = [*command, *words, "--api-endpoint", self.url]
         streams = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **streams}
         with subprocess.Popen(
             arguments, text=True, env={**os.environ, "TERM": "xterm"}, **streams
@@ -159,7 +168,10 @@ class Rig:
         """`answer` is called at the prompt, and returns what to type."""
         self.cloud.set_operation_time(0)
         ours, theirs = pty.openpty()
-        with open(ours, "r+b", 0) as screen, self.started(*words, stdin=theirs, stderr=theirs) as process:
+        with (
+            open(ours, "r+b", 0) as screen,
+            self.started(*words, pauses=False, stdin=theirs, stderr=theirs) as process,
+        ):
             os.close(theirs)
             shown = b""
             with suppress(OSError):  # how a terminal tells that its other end is closed

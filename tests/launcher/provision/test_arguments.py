@@ -238,7 +238,8 @@ def test_a_place_that_is_unclear_is_refused(rig, monkeypatch, variables, words):
         assert (status, words in errors, rig.cloud.calls()) == (2, True, {})
 
 
-def test_missing_credentials_are_exit_7(rig):
+def test_missing_credentials_are_exit_7(rig, monkeypatch):
+    monkeypatch.setattr("time.sleep", lambda _: None)  # between google-auth's tries of the closed port
     status, _, errors = rig.run(*CREATE, "--zone", A, "--api-endpoint", "https://127.0.0.1:9")
     assert status == 7
     assert "gcloud auth application-default login" in errors

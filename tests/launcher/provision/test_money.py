@@ -9,7 +9,8 @@ from tests.launcher.provision.rig import delete_commands
 from tests.launcher.provision.simulation import Simulation
 from tpu_discovery_launcher.provision import delete, rules, slot, tpu_api
 
-SEEDS = sorted({*range(int(os.environ.get("MONEY_SEEDS", "40"))), 247, 316})
+QUICK_SEEDS = {*range(5), 10, 25, 28, 247, 316}
+SEEDS = sorted({*range(int(os.environ.get("MONEY_SEEDS", "40"))), *QUICK_SEEDS})
 
 
 def is_named(thing, command):
@@ -50,7 +51,9 @@ def broken_promises(seed):
     return broken, "\n".join(f"$ {' '.join(each.words)}\n{each.errors}" for each in simulation.commands)
 
 
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize(
+    "seed", [pytest.param(each, marks=() if each in QUICK_SEEDS else pytest.mark.slow) for each in SEEDS]
+)
 def test_all_that_is_left_is_named_and_nothing_living_is_deleted_unasked(seed):
     broken, transcript = broken_promises(seed)
     assert not broken, transcript

@@ -29,7 +29,7 @@ def changes(rig):
 
 def test_one_line_serves_before_and_after_a_preemption_with_stdin_closed(rig):
     def generation():
-        with rig.started(*REPLACE, "--json", preexec_fn=lambda: os.close(0)) as process:
+        with rig.started(*REPLACE, "--json", pauses=False, preexec_fn=lambda: os.close(0)) as process:
             output, errors = process.communicate()
         assert (process.returncode, rig.requests(), rig.zones()) == (0, {A: "ACTIVE"}, [A]), errors
         return json.loads(output)["generation"]
@@ -40,7 +40,7 @@ def test_one_line_serves_before_and_after_a_preemption_with_stdin_closed(rig):
 
 
 def test_the_service_resolves_the_name_to_what_was_printed(rig):
-    with Service("--project", "lab", "--api-endpoint", rig.url) as service:
+    with Service("--project", "lab", "--api-endpoint", rig.url, "--refresh", 0.1) as service:
         for slices, lost in (("1", path(A)), ("2", f"{path(A)}-1"), ("1", path(A))):
             created = json.loads(rig.run(*REPLACE, "--slices", slices, "--json").output)
             reply = service.get(f"/tpus/trainer/master?fresh=true&generation={created['generation']}")
@@ -48,16 +48,22 @@ def test_the_service_resolves_the_name_to_what_was_printed(rig):
             rig.cloud.preempt(lost)
 
 
-@pytest.mark.parametrize("zone", [A, B])
-@pytest.mark.parametrize("flags", [(), ("--queued",), ("--queued", "--slices", "2")], ids=str)
-@pytest.mark.parametrize("watching", [False, True], ids=["between two refreshes", "while it is deleted"])
+@pytest.mark.parametrize("zone", [A, pytest.param(B, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "flags", [(), pytest.param(("--queued",), marks=pytest.mark.slow), ("--queued", "--slices", "2")], ids=str
+)
+@pytest.mark.parametrize(
+    "watching",
+    [False, pytest.param(True, marks=pytest.mark.slow)],
+    ids=["between two refreshes", "while it is deleted"],
+)
 def test_the_history_calls_a_replaced_tpu_preempted(rig, zone, flags, watching):
     rig.cloud.set_operation_time(2)
     assert rig.run(*CREATE, *flags, "--zone", zone, "--spot").status == 0
     values = {"api-endpoint": Endpoint.parse(rig.url), "project": ["lab"], "zone": []}
     with Replica(*open_sources(values)) as service:
         service.refresh()
-        time.sleep(1)  # Google's times are in whole seconds, and the replacement must be the younger
+        time.sleep(1 - time.time() % 1)  # times are in whole seconds, and the replacement must be the younger
         rig.cloud.preempt(path(zone) + "-1" * ("--slices" in flags))
         refresh = service.refresh if watching else lambda: None
         assert rig.run(*CREATE, *flags, *BOTH, "--spot", "--replace", on_pause=refresh).status == 0
