@@ -21,6 +21,7 @@ LOOPBACK = {"endpoints": ["127.0.0.2:8470", "127.0.0.3:8470"]}
 NOW = {"Age": "0"}
 READY = answer({"Age": "5"}, **LOOPBACK)
 GONE = problem(410, "gone", "It is PREEMPTED.", NOW)
+NOT_FOUND = problem(404, "not_found", headers=NOW, unchecked=[])
 UNTIL_INPUT = ("sh", "-c", "echo started; read line")
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="--stop-on-loss needs Linux")
@@ -216,6 +217,7 @@ def test_a_loss_spares_what_the_shell_started_earlier(guarded):
         problem(401, "unauthenticated"),
         problem(409, "ambiguous"),
         problem(409, "not_ready", headers=NOW),
+        problem(404, "not_found", headers=NOW),
         problem(404, "not_found", headers=NOW, unchecked=[{"scope": "denied"}]),
         problem(410, "gone", headers={"Age": "200"}),
         problem(409, "replaced", headers={"Age": "200"}),
@@ -226,7 +228,7 @@ def test_trouble_is_no_loss_and_does_not_end_the_watch(guarded, trouble):
     service, process, _ = guarded(*UNTIL_INPUT)
     answer_with(service, trouble)
     assert process.poll() is None
-    service.behaviour = problem(404, "not_found", headers=NOW)
+    service.behaviour = NOT_FOUND
     assert process.wait(60) == 5
 
 
@@ -278,6 +280,6 @@ def test_a_job_from_fallback_ignores_a_tpu_that_is_not_its_own(start, serve, set
     process = start("exec", "demo", *JOB, "--url", service.url, "--stop-on-loss", "--", *UNTIL_INPUT)
     assert process.stdout.readline() == "started\n"
     answer_with(service, answer(NOW, endpoints=["a.invalid:8470", "b.invalid:8470"]), times=4)
-    answer_with(service, problem(404, "not_found", headers=NOW), times=2)
+    answer_with(service, NOT_FOUND, times=2)
     assert finish(process, "\n")[0] == 0
     assert not any("generation" in target for target in service.targets)

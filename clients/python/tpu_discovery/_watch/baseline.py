@@ -268,8 +268,9 @@ def possible_loss(outcome: Resolution | DiscoveryError, baseline: Baseline | Non
     """
     if not isinstance(outcome, NotFound):
         return outcome if isinstance(outcome, Gone) else None
-    unchecked = outcome.problem.get("unchecked")
-    scopes = unchecked if isinstance(unchecked, list) else []
+    scopes = outcome.problem.get("unchecked")
+    if not isinstance(scopes, list):  # it does not say where it looked, so may not be about a TPU at all
+        return None
     with_machines = (each for each in scopes if not str(each.get("scope")).startswith("queued-resources:"))
     return None if any(not baseline or baseline.may_be_in(scope) for scope in with_machines) else outcome
 

@@ -7,7 +7,7 @@ import random
 import time
 from collections.abc import Callable, Collection
 
-from .._errors import Ambiguous, DiscoveryError, Gone, NotFound, Unavailable
+from .._errors import Ambiguous, DiscoveryError, Gone, NotFound, Unavailable, reworded
 from .._http.cancelling import sleep
 from .._http.options import Options
 from .._http.polling import STALE, Poll, PollResult
@@ -208,4 +208,4 @@ def _explain(loss: DiscoveryError, baseline: Baseline) -> DiscoveryError:
         return loss
     name = loss.problem.get("name")
     detail = f"A pod of {name!r} has failed, was deleted or was replaced. See `tpu-discovery describe`."
-    return Gone(detail, code=loss.code, problem=loss.problem)
+    return reworded(loss, detail)

@@ -153,7 +153,7 @@ class Search:
         elif _group_is_unknown(by_address) or isinstance(by_address, NotReady) or by_hint is None:
             return by_address
         elif isinstance(by_hint, NotFound):
-            return reworded(by_address, f"{by_hint} {by_address}")
+            return reworded(by_address, f"{by_address} {by_hint}")  # the list of scopes comes last
         if hint and isinstance(by_hint, Resolution):
             return self._use_hint(hint, by_hint, by_address)
         return by_hint
