@@ -1,4 +1,4 @@
-# Replace my-project, and name your own callers. See docs/cloud-run.md.
+# Replace my-project, and name your own callers. See docs/deployment.md#cloud-run.
 apiVersion: serving.knative.dev/v1
 kind: Service
 metadata:

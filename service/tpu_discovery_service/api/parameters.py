@@ -10,7 +10,7 @@ from flask import request
 from tpu_discovery import InvalidRequest
 from tpu_discovery._rules.addresses import parse_port
 from tpu_discovery._rules.names import check_names, is_name, is_project
-from tpu_discovery._rules.times import unix_seconds
+from tpu_discovery._rules.times import duration_seconds, unix_seconds
 
 from ..fleet.scope import Place
 from ..fleet.tpu import Status
@@ -107,8 +107,7 @@ class Parameters:
         value = default if (given := self.text(name)) is None else given
         if value is None:
             return None
-        # Eight digits or more are a date or a Unix time, and never so many seconds ago.
-        if not re.fullmatch(r"[0-9]{8,}(\.[0-9]+)?", value) and (ago := parse_seconds(value)) is not None:
+        if (ago := duration_seconds(value)) is not None:  # a bare number might be meant as a year
             return max(0, now - ago)
         seconds = unix_seconds(re.sub(r"(:[0-9.]+) ", r"\1+", value))  # an unescaped + arrives as a space
         if seconds is None:

@@ -67,7 +67,15 @@ def blueprint(refresher: Refresher, queries: AddressQueries) -> Blueprint:
         sizes = [len(tpu.workers) for tpu in selection.slices]
         processes = [tpu.processes_per_worker for tpu in selection.slices]
         torch = [frameworks.torch_processes(t.chips_per_worker, t.accelerator_type) for t in selection.slices]
-        job = frameworks.Job(framework, endpoints, sizes, processes, torch_processes=torch, **ports)
+        job = frameworks.Job(
+            framework,
+            endpoints,
+            sizes,
+            processes,
+            torch_processes=torch,
+            alone=bool(selection.part_of),
+            **ports,
+        )
         cache_info().size = _BYTES_PER_WORKER * len(endpoints)
         return _for_each_host(PER_HOST, _Variables(job, selection, cache_info(), shell=form == "shell").of)
 
@@ -125,8 +133,6 @@ class _Variables:
         prefix = Prefix(b"")
         for index, tpu in enumerate(selection.slices):
             variables = job.slice_variables(index, _ID_IN_SLICE.decode(), _ID_IN_JOB.decode())
-            if selection.part_of:  # or JAX would take the whole job's from the host's metadata
-                variables |= {frameworks.SLICE_COUNT: "1", frameworks.SLICE_ID: "0"}
             body = frameworks.shell(variables).encode() if shell else json_body(variables)
             start, at, rest = body.partition(b"@")
             # Shared by slices: TF_CONFIG lists every worker.

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Protocol, runtime_checkable
 
-from ..flags import Values
 from ..fleet.scope import Failure, Reading, Scope
 
 _log = logging.getLogger(__name__)
@@ -46,11 +45,6 @@ class Caveat:
     event: str
     subject: str
     message: str = field(compare=False)
-
-
-def chosen_zones(values: Values) -> tuple[str, ...]:
-    """Return the zones that --zone limits Google's listings to. With `-`, there are none."""
-    return () if "-" in values["zone"] else tuple(values["zone"])
 
 
 def odd_name(name: str) -> Caveat:

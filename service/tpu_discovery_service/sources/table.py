@@ -2,7 +2,7 @@
 
 import importlib
 import re
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 from tpu_discovery import InvalidRequest
@@ -60,6 +60,17 @@ _namespace = matching(
 )
 
 
+PROJECT = Flag(
+    "project", "list this project's TPUs through the Cloud TPU API", "PROJECT", _project, repeats=True
+)
+ZONE = Flag("zone", "list only this zone of each project (default: every zone)", "ZONE", _zone, repeats=True)
+
+
+def only_zones(given: Sequence[str]) -> tuple[str, ...]:
+    """Return the zones that the values of --zone allow, or none if they mean every zone."""
+    return () if "-" in given else tuple(given)
+
+
 def _cluster(text: str) -> tuple[str | None, str, str]:
     match = re.fullmatch(r"(?:([^/]+)/)?([a-z][a-z0-9-]{0,62})/([a-z][a-z0-9-]{0,62})", text)
     if not match:
@@ -85,14 +96,8 @@ def _check_compute(values: Values) -> None:
 SOURCES = (
     SourceType(
         name="cloud-tpu", title="the Cloud TPU API", module=".google.cloud_tpu",
-        flags=(
-            Flag("project", "list this project's TPUs through the Cloud TPU API",
-                 "PROJECT", _project, repeats=True),
-        ),
-        filters=(
-            Flag("zone", "list only this zone of each project (default: every zone)",
-                 "ZONE", _zone, repeats=True),
-        ),
+        flags=(PROJECT,),
+        filters=(ZONE,),
     ),
     SourceType(
         name="compute", title="Compute Engine", module=".compute.source",

@@ -264,11 +264,11 @@ def test_a_length_of_time_is_a_number_of_seconds_or_a_duration(fleet):
         assert fleet.get(f"/tpus/train/master?max_age={age}").status == status
     for wait, status in (("90", 200), ("4m60s", 200), ("5m1s", 400), ("1m30", 400)):
         assert fleet.get(f"/tpus/train/master?wait={wait}").status == status
-    for since, seconds in (("90", 90), ("1h30m", 5400)):
+    for since, seconds in (("90s", 90), ("1h30m", 5400)):
         before = time.time()
         start = datetime.fromisoformat(fleet.get(f"/report?since={since}").json["since"]).timestamp()
         assert before - 0.01 <= start + seconds <= time.time()
-    assert fleet.get("/report?since=1767225600").json["parameter"] == "since"
+    assert fleet.get("/report?since=2026").json["parameter"] == "since"
 
 
 def test_max_age(fleet):

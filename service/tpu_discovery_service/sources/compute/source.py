@@ -12,11 +12,12 @@ from ...flags import Values
 from ...fleet.accelerators import parse_machine_type
 from ...fleet.scope import Reading, Scope, within
 from ...fleet.tpu import Api, Tpu
-from .. import CaveatLog, Source, chosen_zones, odd_name
+from .. import CaveatLog, Source, odd_name
 from ..google.connection import Connection, shared_connection
 from ..google.endpoint import DiscoveryUrl, Endpoint
 from ..google.errors import Call
 from ..google.rest import GOOGLE, Hosts, RestApi
+from ..table import only_zones
 from .api import AggregatedList, Location, References
 from .resources import (
     Group,
@@ -35,7 +36,7 @@ _CHECK_CREATED_BY = "If that lasts, check the instance's created-by metadata."
 
 
 def open_sources(values: Values) -> list[Source]:
-    zones = chosen_zones(values)
+    zones = only_zones(values["zone"])
     api, by_name = values["api-endpoint"], values["order"] is not None
     return [
         ComputeSource(api, each, zones, by_name=by_name, shared=shared_connection(api))

@@ -13,7 +13,8 @@ from ...fleet.node import Node
 from ...fleet.notices import NO_NOTICES, Notices, to_utc
 from ...fleet.scope import Kind, Reading, Scope, within
 from ...fleet.tpu import Tpu
-from .. import CaveatLog, Source, SourceError, chosen_zones, odd_name
+from .. import CaveatLog, Source, SourceError, odd_name
+from ..table import only_zones
 from .connection import Connection, TpuApi, shared_connection
 from .endpoint import DiscoveryUrl, Endpoint
 from .errors import MALFORMED, Call, time_left
@@ -36,7 +37,7 @@ def open_sources(values: Values) -> Iterator[Source]:
 
     Each project also gets a source of notices, unless the endpoint has only gRPC.
     """
-    api, zones = values["api-endpoint"], chosen_zones(values)
+    api, zones = values["api-endpoint"], only_zones(values["zone"])
     connection = shared_connection(api)
     for project in values["project"]:
         for zone in zones or [None]:
