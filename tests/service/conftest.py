@@ -1,11 +1,27 @@
+import gc
 import http.client
 from contextlib import ExitStack
 
 import pytest
+from werkzeug.routing import Rule
 
 from tests.running import Reply, eventually, metric
 from tests.service.rig import Rig, cloud_source
 from tpu_discovery_service.emulator.server import Emulator
+
+
+def _compile_when_used(_, append_unknown=True, compile_now=Rule._compile_builder):
+    return lambda rule, *args, **values: compile_now(rule, append_unknown)(rule, *args, **values)
+
+
+# Compiling each route for `url_for`, which nothing calls, is nine tenths of making an emulator or a replica.
+Rule._compile_builder = _compile_when_used
+
+
+def pytest_collection_finish():
+    """Spare the collector from walking every module and test, which took a seventh of the CPU time."""
+    gc.freeze()
+    gc.set_threshold(20_000, 20, 100)
 
 
 @pytest.fixture

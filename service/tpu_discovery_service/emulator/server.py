@@ -1,6 +1,7 @@
 """Runs the emulator's HTTP and gRPC servers in background threads of the calling process."""
 
 import os
+import selectors
 import socket
 import threading
 from collections.abc import Iterator
@@ -26,7 +27,6 @@ _Address = tuple[str, int]
 
 _ANY_LOOPBACK_PORT = ("127.0.0.1", 0)
 _MAX_BODY_BYTES = 16 * 2**20
-_STOP_POLL_SECONDS = 0.02
 _GRPC_THREADS = 256  # started on demand; each delayed call occupies one
 
 
@@ -97,14 +97,23 @@ class _HttpServer:
             self._server = make_server(
                 host, self.port, app, threaded=True, request_handler=_QuietHandler, fd=listening.fileno()
             )
-        self._thread = threading.Thread(
-            target=self._server.serve_forever, args=(_STOP_POLL_SECONDS,), name="emulator-http", daemon=True
-        )
+        self._server.timeout = 0
+        self._stopped, self._stop = socket.socketpair()
+        self._thread = threading.Thread(target=self._serve, name="emulator-http", daemon=True)
         self._thread.start()
 
     def stop(self) -> None:
-        self._server.shutdown()
+        with self._stop:
+            self._stop.send(b"x")
         self._thread.join()
+
+    def _serve(self) -> None:
+        """Like `serve_forever`, which would notice a stop only at its next poll."""
+        with self._server, self._stopped, selectors.DefaultSelector() as selector:
+            selector.register(self._server, selectors.EVENT_READ)
+            selector.register(self._stopped, selectors.EVENT_READ)
+            while all(key.fileobj is self._server for key, _ in selector.select()):
+                self._server.handle_request()
 
 
 class _GrpcServer:

@@ -76,6 +76,7 @@ class HistoryFile:
     def close(self) -> None:
         with self._lock, suppress(TimeoutError):
             self._disk.call(self._close)
+        self._disk.close()
 
     def _check(self, patient: bool) -> None:
         if (failure := self.failure) and self.slow and not patient:

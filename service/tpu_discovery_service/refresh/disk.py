@@ -23,6 +23,7 @@ class Disk:
         self._thread: threading.Thread | None = None
         self._progressed = math.inf
         self._last_duration = 0.0
+        self._closed = False
 
     def submit(self, work: Callable[[], T], key: Hashable = None) -> Future[T]:
         """Queue a call. It replaces one with the same key that has not begun."""
@@ -52,6 +53,12 @@ class Disk:
         """Wait for the queued calls to end."""
         wait([self.submit(lambda: None)], timeout)
 
+    def close(self) -> None:
+        """Have the thread end whenever it has nothing to do."""
+        with self._lock:
+            self._closed = True
+            self._lock.notify()
+
     def note_progress(self) -> None:
         self._progressed = time.monotonic()
 
@@ -66,7 +73,8 @@ class Disk:
     def _work(self) -> None:
         while True:
             with self._lock:
-                if not self._lock.wait_for(lambda: self._calls, _IDLE):
+                self._lock.wait_for(lambda: self._calls or self._closed, _IDLE)
+                if not self._calls:
                     self._thread = None
                     return
                 work, done = self._calls.pop(next(iter(self._calls)))

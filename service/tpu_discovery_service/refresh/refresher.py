@@ -86,6 +86,7 @@ class Refresher:
         for poller in self.pollers.values():
             poller.stop()
         self.disk.flush(2 * PROMPT)
+        self.disk.close()
 
     @property
     def healthy(self) -> bool:

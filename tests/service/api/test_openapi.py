@@ -27,12 +27,15 @@ def test_the_document_has_every_parameter(rig):
 
 
 @pytest.mark.timeout(300)
-def test_schemathesis_finds_no_fault(tmp_path):
+@pytest.mark.parametrize(
+    "flags", [["--phases", "examples"], pytest.param([], marks=pytest.mark.slow)], ids=["examples", "all"]
+)
+def test_schemathesis_finds_no_fault(tmp_path, flags):
     # A short interval keeps each miss from waiting for its early refresh.
     with Service("--demo", "--refresh", 0.02) as service:
         names = [tpu["name"] for tpu in service.get("/tpus").json["tpus"]]
         settings = Path(__file__).with_name("schemathesis.toml").read_text()
         (tmp_path / "schemathesis.toml").write_text(f"{settings}\n[dictionaries.names]\nvalues = {names}\n")
         command = [Path(sys.executable).with_name("schemathesis"), "run", f"{service.url}/openapi.json"]
-        ran = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
+        ran = subprocess.run([*command, *flags], cwd=tmp_path, capture_output=True, text=True, check=False)
     assert ran.returncode == 0, ran.stdout + ran.stderr

@@ -156,7 +156,7 @@ def test_the_idle_timeout_closes_an_idle_connection_and_ends_no_wait():
             waiter.request("GET", "/tpus/demo-v4-32/master")
             (first := waiter.getresponse()).read()
             waiter.request(
-                "GET", "/tpus/demo-v4-32/master?wait=3", headers={"If-None-Match": first.headers["ETag"]}
+                "GET", "/tpus/demo-v4-32/master?wait=2.2", headers={"If-None-Match": first.headers["ETag"]}
             )
             eventually(lambda: metric(service.url, "tpu_discovery_waiters"))
             idle.request("GET", "/health")

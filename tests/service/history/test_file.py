@@ -426,6 +426,7 @@ def test_what_cannot_be_kept_until_the_file_opens_is_a_gap(replica, cloud, tmp_p
         assert "lost" in [gap["reason"] for gap in second.get("/events").json["gaps"]]
 
 
+@pytest.mark.slow  # a real process waits out HUNG_AFTER
 def test_a_hung_disk_holds_up_neither_start_up_nor_other_answers_nor_shutdown(emulator, cloud, tmp_path):
     with serve(emulator, tmp_path) as service:
         assert service.get("/events").status == 200
@@ -516,6 +517,7 @@ def test_a_clock_that_is_far_ahead_for_a_while_destroys_nothing(
     replica, cloud, clocks, later, monkeypatch, restarts
 ):
     monkeypatch.setattr(recorder, "_PRUNE_EVERY", 0)
+    monkeypatch.setattr(recorder, "_PAUSE", 0.05)
     cloud.create(NODE)
     cloud.create(node_name("steady"))
     with contextlib.ExitStack() as stack:

@@ -78,7 +78,7 @@ class Story:
             plural = f"{each['kind'].lower()}s"
             eventually(lambda plural=plural: plural not in self.cluster.events)
             self.cluster.events[plural] = json.dumps({"type": how, "object": each}).encode()
-        eventually(lambda: self.rig.get(f"/events?name={name}-0").json["events"])
+        assert self.rig.get(f"/events?name={name}-0&wait=20").json["events"]
 
     def news(self):
         events = self.rig.get("/events?name=train").json["events"]

@@ -215,7 +215,7 @@ class Replicas:
 
 
 @pytest.mark.parametrize("folders", ["aa", "ab"], ids=["shared folder", "separate folders"])
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (1, 2))])
 def test_the_events_are_what_happened(tmp_path, monkeypatch, request, seed, folders):
     chance = random.Random(seed)
     fleet = Fleet(chance)

@@ -3,9 +3,10 @@
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
+import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
+from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
 
 from tests.service.rig import OTHER_ZONE, TIMING, ZONE, Rig, cloud_source, node_name
 from tpu_discovery_service.emulator.server import Emulator
@@ -110,5 +111,7 @@ class CloudAndService(RuleBasedStateMachine):
             assert self.generations.setdefault(reply.json["generation"], tpu.life) == tpu.life
 
 
-TestNoDeadAddressesAndSurvivedOutages = CloudAndService.TestCase
-TestNoDeadAddressesAndSurvivedOutages.settings = settings(max_examples=40, stateful_step_count=40)
+@pytest.mark.parametrize("examples", [10, pytest.param(40, marks=pytest.mark.slow)])
+def test_no_dead_addresses_and_survived_outages(examples):
+    limits = settings(CloudAndService.TestCase.settings, max_examples=examples, stateful_step_count=40)
+    run_state_machine_as_test(CloudAndService, settings=limits)

@@ -15,8 +15,8 @@ from pathlib import Path
 import pytest
 
 from tests.running import Service, eventually, metric
-from tests.service.rig import OTHER_ZONE, PROJECT, ZONE, cloud_source, node_name
-from tpu_discovery_service.refresh import disk_copy
+from tests.service.rig import OTHER_ZONE, PROJECT, ZONE, Rig, cloud_source, node_name
+from tpu_discovery_service.refresh import disk_copy, refresher
 from tpu_discovery_service.refresh.disk_copy import DiskCopy
 from tpu_discovery_service.sources.inventory import InventorySource
 
@@ -46,6 +46,16 @@ def edit_headers(folder, edit):
 
 def shift(folder, **seconds):
     edit_headers(folder, lambda h: h["listed"].update({k: h["listed"][k] + v for k, v in seconds.items()}))
+
+
+def test_a_stopped_replica_leaves_no_disk_thread(emulator, folder):
+    """An idle thread would keep the whole replica in memory."""
+    before = set(threading.enumerate())
+    with Rig(cloud_source(emulator.grpc_url), state_dir=folder) as rig:
+        assert rig.refresh().get("/events").status == 200
+        threads = [each for each in set(threading.enumerate()) - before if each.name == "disk"]
+    assert len(threads) == 2
+    eventually(lambda: not any(thread.is_alive() for thread in threads), timeout=10)
 
 
 @contextmanager
@@ -248,6 +258,12 @@ def hung(call):
             over.set()
 
 
+@pytest.fixture
+def _impatient(monkeypatch):
+    for module in (disk_copy, refresher):
+        monkeypatch.setattr(module, "HUNG_AFTER", 0.7)
+
+
 def refresh_without_the_disk(rig):
     for poller in rig.replica.refresher.pollers.values():
         poller.refresh()
@@ -255,6 +271,7 @@ def refresh_without_the_disk(rig):
 
 
 @pytest.mark.parametrize("call", ["_read_private", "_write_private"])
+@pytest.mark.usefixtures("_impatient")
 def test_a_hung_disk_hides_no_preemption_is_reported_and_catches_up(boot, cloud, caplog, call):
     rig, failing = boot(), f'tpu_discovery_copy_failing{{scope="projects/{PROJECT}/locations/-"}}'
     with hung(call):
@@ -270,6 +287,7 @@ def test_a_hung_disk_hides_no_preemption_is_reported_and_catches_up(boot, cloud,
     assert metric(rig.refresh().refresh().url, failing) == 0
 
 
+@pytest.mark.usefixtures("_impatient")
 def test_a_disk_that_hangs_at_start_up_holds_up_no_listing(boot, emulator, cloud, start, folder):
     boot()
     cloud.set_unreachable([OTHER_ZONE])  # which makes the first refresh read the copy
@@ -278,6 +296,7 @@ def test_a_disk_that_hangs_at_start_up_holds_up_no_listing(boot, emulator, cloud
         assert (rig.get(MASTER).status, rig.get("/tpus/absent").status) == (200, 503)
 
 
+@pytest.mark.usefixtures("_impatient")
 def test_a_disk_that_hung_at_start_up_still_says_which_bare_names_are_deleted(
     emulator, cloud, start, folder, tmp_path
 ):

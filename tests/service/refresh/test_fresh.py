@@ -18,7 +18,8 @@ PREFER = {"Prefer": "fresh, wait=20"}
 
 
 @pytest.fixture
-def rig(emulator, cloud, start):
+def rig(emulator, cloud, start, monkeypatch):
+    monkeypatch.setattr("tpu_discovery_service.refresh.poller.EARLY_GAP", 0.1)
     cloud.create(TRAIN, addresses=["192.0.2.7"])
     return start(cloud_source(emulator.grpc_url), polling=True, timing=HOURLY)
 
@@ -201,7 +202,7 @@ def test_misses_have_a_burst_of_three_and_fresh_answers_are_not_paid_from_it(clo
         cloud.create(node_name(f"new-{index}"))
         assert rig.get(f"/tpus/new-{index}/master?wait=20").status == 200
     cloud.create(node_name("late"))
-    assert rig.get("/tpus/late/master?wait=1.5").status == 404
+    assert rig.get("/tpus/late/master?wait=0.5").status == 404
     assert listings(cloud) == 4
     assert rig.get("/tpus/late/master?fresh=true").status == 200
 

@@ -407,6 +407,7 @@ def test_damage_gives_tpus_or_a_discreet_error(tmp_path_factory, text, at, lengt
 
 
 @pytest.mark.parametrize("form", ["json", "yaml"])
+@pytest.mark.slow
 def test_a_thousand_tpus_of_64_workers_load(inventory, form):
     node = printed("NAME", *range(1, 65))
     one = json.dumps(node, indent=2) if form == "json" else as_yaml(node)

@@ -11,6 +11,7 @@ from tests.interop import kube_objects as kube
 from tests.running import eventually
 from tests.service.rig import Rig
 from tpu_discovery_service.fleet.snapshot import Timing
+from tpu_discovery_service.refresh import poller
 from tpu_discovery_service.sources import SourceError
 from tpu_discovery_service.sources.kubernetes import cluster_sources
 from tpu_discovery_service.sources.kubernetes.cluster import ClusterConfig
@@ -190,7 +191,9 @@ class StandIn:
         path, _, query = url.partition("?")
         plural = path.rpartition("/")[2]
         if "watch=" in query:
-            time.sleep(0.1)
+            deadline = time.monotonic() + 0.1
+            while plural not in self.events and time.monotonic() < deadline:
+                time.sleep(0.005)
             return 200, self.events.pop(plural, b"")
         items = [each for each in self.objects if f"{each['kind'].lower()}s" == plural]
         return 200, json.dumps({"metadata": {"resourceVersion": "1"}, "items": items}).encode()
@@ -204,11 +207,16 @@ def cluster(server):
 
 
 @pytest.fixture
-def rig(path, server, cluster):
+def rig(path, server, cluster, monkeypatch):
     """Not yet started. It refreshes only when the source reports a change."""
+    monkeypatch.setattr(poller, "WATCH_GAP", 0.005)
     path.write_text(config({"server": server.url}))
     timing = Timing(refresh=1000, deadline=30, max_stale=5000)
-    return Rig(*cluster_sources(path, [], WatchTiming(max_backoff=0.25)), timing=timing, polling=True)
+    return Rig(
+        *cluster_sources(path, [], WatchTiming(min_backoff=0.005, max_backoff=0.25)),
+        timing=timing,
+        polling=True,
+    )
 
 
 def test_a_watch_event_that_is_not_utf_8_is_malformed(path, server, cluster):
@@ -224,7 +232,7 @@ def test_a_watch_event_that_is_not_utf_8_is_malformed(path, server, cluster):
 
 def test_a_quiet_cluster_does_not_age_until_the_next_refresh(rig):
     with rig:
-        time.sleep(3)
+        time.sleep(1.2)
         eventually(lambda: rig.get("/tpus").headers["Age"] == "0", timeout=10)
 
 

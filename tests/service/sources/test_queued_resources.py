@@ -127,10 +127,18 @@ def test_an_ended_request_is_gone_and_still_holds_quota(cloud, rig, state, optio
         assert "192.0.2." not in rig.get(f"/tpus/{name}").text
 
 
-def test_the_advice_for_a_dead_request_deletes_it(cloud, rig, emulator):
+@pytest.fixture
+def advised(cloud, rig):
     cloud.queue(JOB, node_ids=["trainer"], state="SUSPENDED")
-    advised = re.search("`(.*)`", rig.refresh().get("/tpus/trainer/master").json["detail"])[1]
+    return re.search("`(.*)`", rig.refresh().get("/tpus/trainer/master").json["detail"])[1]
+
+
+def test_the_advice_for_a_dead_request_is_a_command(advised):
     assert advised == f"tpu-discovery delete job --queued --project {PROJECT} --zone {ZONE}"
+
+
+@pytest.mark.slow  # `delete` watches for a successor, in real time
+def test_the_advice_for_a_dead_request_deletes_it(advised, rig, emulator):
     line = COMMAND, *shlex.split(advised)[1:], "--yes", "--api-endpoint", emulator.grpc_url
     subprocess.run(line, check=True, capture_output=True, timeout=60)
     assert codes(rig.refresh(), "trainer") == ["not_found"]

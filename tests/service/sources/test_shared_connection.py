@@ -20,8 +20,9 @@ def sharing(url, projects, zones=(None,), kinds=(CloudTpuSource,)):
     ]
 
 
-def test_a_thousand_scopes_each_get_their_own_listing(cloud, api_url, caplog):
-    projects, zones = [f"p{index}" for index in range(50)], [f"zone-{index}" for index in range(10)]
+@pytest.mark.parametrize("scopes", [100, pytest.param(1000, marks=pytest.mark.slow)])
+def test_many_scopes_each_get_their_own_listing(cloud, api_url, caplog, scopes):
+    projects, zones = [f"p{index}" for index in range(scopes // 20)], [f"zone-{index}" for index in range(10)]
     for project in projects:
         for zone in zones:
             cloud.put({"name": node_name(f"{project}-{zone}", zone, project)})
@@ -29,7 +30,10 @@ def test_a_thousand_scopes_each_get_their_own_listing(cloud, api_url, caplog):
     with ThreadPoolExecutor(64) as pool:
         found = list(pool.map(lambda source: [tpu.name for tpu in source.read(60).tpus], sources))
     assert found == [each for p in projects for z in zones for each in ([f"{p}-{z}"], [])]
-    assert (cloud.calls(), caplog.records) == ({"ListNodes": 500, "ListQueuedResources": 500}, [])
+    assert (cloud.calls(), caplog.records) == (
+        dict.fromkeys(["ListNodes", "ListQueuedResources"], scopes // 2),
+        [],
+    )
 
 
 @pytest.mark.parametrize("status", [403, 500, 503, 504, None], ids=str)

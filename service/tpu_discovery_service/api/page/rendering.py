@@ -1,5 +1,7 @@
 """Renders templates. They escape everything, and are served under a strict content security policy."""
 
+import functools
+
 from flask import Response
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
@@ -19,27 +21,29 @@ _HEADERS = (
 )
 
 
-class Templates:
-    def __init__(self) -> None:
-        self._templates = Environment(
-            loader=PackageLoader(__name__.rpartition(".")[0]),
-            autoescape=True,
-            undefined=StrictUndefined,
-            trim_blocks=True,
-            lstrip_blocks=True,
-            auto_reload=False,
-        )
-        self._templates.globals.update(version=__version__, links=links, Place=Place, scopes=())
-        self._templates.filters.update(
-            number="{:,}".format,
-            timestamp=timestamp,
-            words=words.spaced,
-            why=words.why,
-            duration=words.duration,
-            recent=changes.recent,
-            options=table.options,
-        )
+def render(template: str, status: int = 200, /, **values: object) -> Response:
+    text = _templates().get_template(template).render(values)
+    return Response(text.encode(errors="replace"), status, _HEADERS, mimetype="text/html")
 
-    def render(self, template: str, status: int = 200, /, **values: object) -> Response:
-        text = self._templates.get_template(template).render(values)
-        return Response(text.encode(errors="replace"), status, _HEADERS, mimetype="text/html")
+
+@functools.cache
+def _templates() -> Environment:
+    templates = Environment(
+        loader=PackageLoader(__name__.rpartition(".")[0]),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        auto_reload=False,
+    )
+    templates.globals.update(version=__version__, links=links, Place=Place, scopes=())
+    templates.filters.update(
+        number="{:,}".format,
+        timestamp=timestamp,
+        words=words.spaced,
+        why=words.why,
+        duration=words.duration,
+        recent=changes.recent,
+        options=table.options,
+    )
+    return templates

@@ -23,7 +23,7 @@ from ..problems import Refused, explain
 from ..revalidation import ask
 from . import changes, detail, history, links, mistakes, queue, reference, table
 from .queries import query_fleet, query_history, query_pools, query_queue, query_tpu
-from .rendering import Templates
+from .rendering import render
 
 _ASSETS = {"page.css": "text/css", "page.js": "text/javascript", "icon.svg": "image/svg+xml"}
 _PARAMETERS: dict[str | None, mistakes.Known] = {
@@ -53,14 +53,13 @@ class _Pages:
     def __init__(self, refresher: Refresher, kept: History) -> None:
         self._refresher = refresher
         self._history = kept
-        self._render = Templates().render
         self._contents = functools.cache(lambda: reference.contents(openapi_document()))
 
     def fleet(self) -> Response:
         view = table.TableView.of(mistakes.parameters(_known()))
         found = ask(self._refresher, lambda snapshot, now: query_fleet(snapshot, now, self._recent()))
         tpus = found.tpus()
-        return self._render(
+        return render(
             "fleet.html",
             503 if found.incomplete and not tpus else 200,
             fleet=found,
@@ -82,8 +81,8 @@ class _Pages:
         if isinstance(page.outcome, Refused):
             status, words, members = explain(page.outcome)
             code = page.outcome.refusal.code
-            return self._render("refusal.html", status, code=code, words=words, members=members, **shared)
-        return self._render("tpu.html", tpu=detail.detail(page.outcome, page.place, number), **shared)
+            return render("refusal.html", status, code=code, words=words, members=members, **shared)
+        return render("tpu.html", tpu=detail.detail(page.outcome, page.place, number), **shared)
 
     def history(self) -> Response:
         params, kept = mistakes.parameters(_known()), self._history
@@ -95,16 +94,14 @@ class _Pages:
                 "The history does not reach this time",
                 {"The latest history": links.url("/history")},
             )
-            return self._render("mistake.html", 404, title=title, words=words, ways=ways)
+            return render("mistake.html", 404, title=title, words=words, ways=ways)
         scopes = ask(self._refresher, lambda snapshot, now: query_history(snapshot, now, kept.version()))
         try:
             page = history.read(kept, self._refresher.store.snapshot.states, wanted, before, number)
         except HistoryUnavailable as error:
-            return self._render(
-                "mistake.html", 503, title="The history cannot be read", words=str(error), ways={}
-            )
+            return render("mistake.html", 503, title="The history cannot be read", words=str(error), ways={})
         kinds = {",".join(changes.TROUBLE): "any trouble"} | {kind: kind for kind in EventType}
-        return self._render("history.html", page=page, scopes=scopes, given=mistakes.given(), kinds=kinds)
+        return render("history.html", page=page, scopes=scopes, given=mistakes.given(), kinds=kinds)
 
     def queue(self) -> Response:
         number = mistakes.parameters(_known()).count("page") or 1
@@ -112,15 +109,15 @@ class _Pages:
         tpus = found.tpus()
         waiting = queue.waiting(tpus)
         rows = table.paginate([*waiting, *queue.ended(tpus)], number)
-        return self._render("queue.html", scopes=found.scopes, waiting=waiting, rows=rows, now=time.time())
+        return render("queue.html", scopes=found.scopes, waiting=waiting, rows=rows, now=time.time())
 
     def pools(self) -> Response:
         mistakes.parameters(_known())
         found = ask(self._refresher, query_pools)
-        return self._render("pools.html", scopes=found.scopes, pools=found.pools, offer=node_pool)
+        return render("pools.html", scopes=found.scopes, pools=found.pools, offer=node_pool)
 
     def reference(self) -> Response:
-        return self._render("reference.html", api=self._contents())
+        return render("reference.html", api=self._contents())
 
     def mistake(self, error: InvalidRequest) -> Response:
         path, mended, ways = quote(request.path, safe="/,"), mistakes.corrected(_known()), {}
@@ -130,7 +127,7 @@ class _Pages:
             ways["This page with no parameters"] = links.url(path)
         if name := (request.view_args or {}).get("name"):
             ways["Search the fleet"] = links.url("/", {"q": name[:80]})
-        return self._render("mistake.html", 400, title="This link has a mistake", words=str(error), ways=ways)
+        return render("mistake.html", 400, title="This link has a mistake", words=str(error), ways=ways)
 
     def _recent(self) -> changes.Latest:
         tail = self._history.tail

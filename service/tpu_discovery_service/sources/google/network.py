@@ -3,6 +3,7 @@
 gRPC and requests read different variables. This module makes any of them apply to both.
 """
 
+import functools
 import os
 import re
 import ssl
@@ -87,6 +88,11 @@ def _certificates(paths: str) -> str:
             files = sorted(path.glob(f"{'[0-9a-f]' * 8}.[0-9]")) if path.is_dir() else [path]
             texts = (file.read_text("latin-1") for file in files if file.is_file())
             pem = "".join(f"{each}\n" for text in texts for each in _CERTIFICATE.findall(text))
-            ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(cadata=pem)
-            found += pem
+            found += _checked(pem)
     return found
+
+
+@functools.lru_cache(8)  # a bundle takes 20 ms to parse, and every new session needs it
+def _checked(pem: str) -> str:
+    ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(cadata=pem)
+    return pem
