@@ -15,7 +15,7 @@ from tests.running import COMMAND, eventually, fetch
 
 SERVER_CORE, LOAD_CORE = 0, 1
 
-NO_GOOGLE = {"NO_GCE_CHECK": "True", "GCE_METADATA_HOST": "127.0.0.1:9", "GCE_METADATA_IP": "127.0.0.1:9"}
+NO_GOOGLE = {"NO_GCE_CHECK": "true", "GCE_METADATA_HOST": "127.0.0.1:9", "GCE_METADATA_IP": "127.0.0.1:9"}
 
 
 @dataclass(frozen=True)

@@ -91,7 +91,7 @@ def _close_the_world():
     """Hide the machine's TPU variables and credentials from every process of the run."""
     for name in [name for name in os.environ if name.startswith(_SCRUBBED)]:
         del os.environ[name]
-    os.environ.update(NO_GCE_CHECK="True", GCE_METADATA_HOST="127.0.0.1:9", GCE_METADATA_IP="127.0.0.1:9")
+    os.environ.update(NO_GCE_CHECK="true", GCE_METADATA_HOST="127.0.0.1:9", GCE_METADATA_IP="127.0.0.1:9")
 
 
 if __name__ == "__main__":

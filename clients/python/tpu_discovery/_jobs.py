@@ -216,14 +216,14 @@ class JobFinder:
     def within(self, *, project: str | None = None, zone: str | None = None) -> JobFinder:
         """Return a finder that looks in this project and zone. None changes nothing."""
         options = self._options
-        return self._with(replace(options, project=project or options.project, zone=zone or options.zone))
+        return self._with(options._replace(project=project or options.project, zone=zone or options.zone))
 
     def in_same_project(self) -> JobFinder:
         """Return a finder that stays where the TPU is now. A namesake elsewhere is someone else's."""
         if self._options.project:
             return self
         now = self.describe()
-        return self._with(replace(self._options, project=now["project"], namespace=now["namespace"]))
+        return self._with(self._options._replace(project=now["project"], namespace=now["namespace"]))
 
     def find(self, wait: float | None) -> FoundJob:
         with self._listener.waiting("waiting") as listener:
@@ -242,7 +242,7 @@ class JobFinder:
         `check` gets each answer that is not that, and may raise to end the wait. None for `wait` is no limit.
         """
         deadline = time.monotonic() + (math.inf if wait is None else wait)
-        poll = self._service.poll(self._ref, replace(self._options, generation=None).preferring_fresh())
+        poll = self._service.poll(self._ref, self._options._replace(generation=None).preferring_fresh())
         with self._listener.waiting("waiting for a new TPU") as listener:
             while True:
                 outcome = poll.next_fresh(deadline).outcome
@@ -272,7 +272,7 @@ class JobFinder:
     def refusal(self) -> DiscoveryError | None:
         """Return why the name has no ready TPU in the service's last listing, or None if it has one."""
         try:
-            self._service.resolve(self._ref, replace(self._any_generation, fresh=None))
+            self._service.resolve(self._ref, self._any_generation._replace(fresh=None))
         except DiscoveryError as error:
             return error
         return None
@@ -288,7 +288,7 @@ class JobFinder:
 
     @property
     def _any_generation(self) -> Options:
-        return replace(self._options, generation=None, allow=None)
+        return self._options._replace(generation=None, allow=None)
 
     def _with(self, options: Options) -> JobFinder:
         return replace(self, _options=options)

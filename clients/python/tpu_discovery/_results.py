@@ -7,8 +7,7 @@ class of their own, since Python 3.9 has no NotRequired.
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, TypedDict, cast, overload
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypedDict, cast, overload
 
 from ._errors import DiscoveryError, Unavailable, reworded
 from ._rules.addresses import host_of
@@ -137,8 +136,7 @@ class Event(TypedDict):
     state: str
 
 
-@dataclass(frozen=True)
-class LaunchFacts:
+class LaunchFacts(NamedTuple):
     """What a launch needs from an answer besides its addresses."""
 
     project: str | None = None
@@ -156,8 +154,6 @@ class LaunchFacts:
 _NO_FACTS = LaunchFacts()
 
 
-# Generated methods would expose the private fields, and on Python 3.9 cannot take keyword-only arguments.
-@dataclass(frozen=True, init=False, repr=False, eq=False)
 class Resolution:
     """Where a TPU's workers are. Immutable; made by `Client.resolve`.
 
@@ -242,6 +238,11 @@ class Resolution:
         """Return what `tf.train.ClusterSpec` takes, or None for `local` and `/bns/` names."""
         spec = cluster_spec(self.endpoints, job_name, coordinator_name, coordinator_address)
         return spec if self._endpoints else None
+
+    def __setattr__(self, name: str, value: object = None) -> None:
+        raise AttributeError(f"A Resolution cannot be changed, so {name!r} stays as it is.")
+
+    __delattr__ = __setattr__
 
     def __eq__(self, other: object) -> bool:
         """Ignore `age` and `stale`, so that two answers about an unchanged TPU are equal."""

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 import tpu_discovery
-from tests.client.stand_ins import answer, problem, reply, tpu
+from tests.client.stand_ins import answer, problem
 from tests.running import eventually
 
 PAIR = "grpc://127.0.0.2:8470,grpc://127.0.0.3:8470"
@@ -230,31 +230,6 @@ def test_trouble_is_no_loss_and_does_not_end_the_watch(guarded, trouble):
     assert process.poll() is None
     service.behaviour = NOT_FOUND
     assert process.wait(60) == 5
-
-
-@pytest.mark.parametrize("lack", ["workers=false", "uid"])
-def test_a_service_that_lacks_something_stops_no_job(guarded, lack):
-    refusal = problem(400, "invalid_request", parameter="workers")
-    no_uid = reply(200, {key: value for key, value in tpu().items() if key != "uid"}, headers=NOW)
-    description = no_uid if lack == "uid" else refusal
-
-    def behaviour(connection, stop):
-        endpoints = "/endpoints" in service.targets[-1]
-        connection.sendall(problem(409, "replaced", headers=NOW) if endpoints else description)
-
-    service, process, _ = guarded(*UNTIL_INPUT)
-    service.behaviour = behaviour
-    assert "The job runs on" in process.stderr.readline()
-    assert finish(process, "\n")[0] == 0
-
-    service.behaviour = READY
-    client = tpu_discovery.Client(service.url)
-    changes = client.watch("demo", since=client.resolve("demo"))
-    service.behaviour = lambda connection, stop: connection.sendall(
-        answer(NOW, generation="g2", **LOOPBACK) if "/endpoints" in service.targets[-1] else description
-    )
-    with pytest.raises(tpu_discovery.InvalidRequest):
-        next(changes)
 
 
 @pytest.mark.parametrize(

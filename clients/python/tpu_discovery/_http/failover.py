@@ -6,8 +6,7 @@ import queue
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Literal, TypeVar
+from typing import Literal, NamedTuple, TypeVar
 
 from .._errors import Denied, DiscoveryError, Unavailable, reworded
 from .cancelling import STEP, raise_if_set
@@ -28,8 +27,7 @@ _HOLD_AMONG_REPLICAS = 10.0
 _LAST_WAIT = 0.05
 
 
-@dataclass(frozen=True)
-class Hold:
+class Hold(NamedTuple):
     """A long poll: asks a replica to hold the request for up to `seconds`.
 
     The replica holds it while its answer has this ETag. With no ETag, it does so until it has a fresh answer

@@ -5,9 +5,8 @@ from __future__ import annotations
 import re
 import threading
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
 from datetime import datetime, timezone
-from typing import Literal, TypedDict, get_args
+from typing import Literal, NamedTuple, TypedDict, get_args
 
 from .._errors import InvalidRequest
 from .._results import EventType, Status
@@ -46,8 +45,7 @@ class Keywords(TypedDict, total=False):
     cancel: threading.Event | None
 
 
-@dataclass(frozen=True)
-class Options:
+class Options(NamedTuple):
     """Checked options, under the names that the HTTP API gives them."""
 
     zone: str | None = None
@@ -65,7 +63,7 @@ class Options:
     def query(self) -> list[tuple[str, str]]:
         """Return the query parameters. `fresh` is left out, since `failover` decides how to ask for it."""
         return [
-            (key, str(value)) for key, value in vars(self).items() if value is not None and key != "fresh"
+            (key, str(value)) for key, value in self._asdict().items() if value is not None and key != "fresh"
         ]
 
     @property
@@ -74,15 +72,15 @@ class Options:
         return Options(self.zone, self.project, self.namespace, self.source)
 
     def preferring_fresh(self) -> Options:
-        return replace(self, fresh=self.fresh or "prefer")
+        return self._replace(fresh=self.fresh or "prefer")
 
     def allowing_unready(self) -> Options:
         """Also accept a TPU that is unhealthy or not ready."""
-        return replace(self, allow=",".join(ALLOWABLE_STATUSES))
+        return self._replace(allow=",".join(ALLOWABLE_STATUSES))
 
     def with_defaults(self, ref: TpuRef) -> Options:
         """Take a missing project or zone from `ref`. As in TensorFlow, the caller's own come first."""
-        return replace(self, project=self.project or ref.project, zone=self.zone or ref.zone)
+        return self._replace(project=self.project or ref.project, zone=self.zone or ref.zone)
 
     def narrowed_to(self, ref: TpuRef) -> Options:
         """Add the project and zone of a full name that the caller gave. A conflict is an InvalidRequest."""

@@ -8,8 +8,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 from .._errors import Ambiguous, Denied, DiscoveryError, Gone, InvalidRequest, NotFound, NotReady, Unavailable
 from .._results import Description, Event, LaunchFacts, NodePoolList, Resolution, TpuList
@@ -39,8 +38,7 @@ _ETAG = re.compile(r'(?:W/)?"[!#-~]{1,200}"')
 _AGE = re.compile(r"[0-9]{1,12}")
 
 
-@dataclass(frozen=True)
-class TargetsFile:
+class TargetsFile(NamedTuple):
     """A file for Prometheus, Ansible or ssh, as the service wrote it."""
 
     text: str
@@ -48,8 +46,7 @@ class TargetsFile:
     stale: bool
 
 
-@dataclass(frozen=True)
-class EventPage:
+class EventPage(NamedTuple):
     events: list[tuple[float, Event]]
     """Each with its time in Unix seconds."""
     next: str
@@ -109,7 +106,7 @@ def _unordered_resolution(error: DiscoveryError, reply: Reply) -> Resolution:
     endpoints = [_member(host, "endpoint", str) for host in hosts]
     found = resolution({**error.problem, "endpoints": endpoints}, reply)
     instances = tuple(_optional(host, "instance", str) for host in hosts)
-    return found._with(found._endpoints, replace(found._facts, unordered=error, instances=instances))
+    return found._with(found._endpoints, found._facts._replace(unordered=error, instances=instances))
 
 
 def description(document: Any, reply: Reply) -> Description:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import threading
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 from urllib.parse import quote, urlencode
@@ -64,7 +63,7 @@ class Service:
         return self._ask(path, interpret, fresh=options.fresh)
 
     def describe(self, ref: TpuRef, options: Options) -> Description:
-        query = replace(options.place, order=options.order).query()
+        query = options.place._replace(order=options.order).query()
         return self._get(_path(ref), query, responses.description)
 
     def summary(self, ref: TpuRef, options: Options) -> Description:

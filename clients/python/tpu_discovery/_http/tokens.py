@@ -9,7 +9,6 @@ import re
 import threading
 import time
 from collections.abc import Collection
-from dataclasses import replace
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
@@ -90,7 +89,7 @@ class Tokens:
         for form in forms:
             if len(form) > _TELLING:
                 text = without_beginnings(text, form, _TELLING, "[token]")
-        return replace(reply, body=text.encode())
+        return reply._replace(body=text.encode())
 
 
 def utc(seconds: float) -> str:

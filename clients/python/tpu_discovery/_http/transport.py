@@ -17,8 +17,8 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection, IncompleteRead
+from typing import NamedTuple
 
 from .._errors import DiscoveryError, InvalidRequest
 from .._rules.addresses import IPV4, join_endpoint, split_endpoint
@@ -35,8 +35,7 @@ _HEADERS = {
 }
 
 
-@dataclass(frozen=True)
-class BaseUrl:
+class BaseUrl(NamedTuple):
     """The base URL of a replica or a proxy."""
 
     tls: bool
@@ -69,8 +68,7 @@ def parse_url(text: str) -> BaseUrl:
     return BaseUrl(tls, host, port or (443 if tls else 80), (match[3] or "").rstrip("/"))
 
 
-@dataclass(frozen=True)
-class Reply:
+class Reply(NamedTuple):
     status: int
     headers: dict[str, str]  # names are in lower case, and repeated headers are joined by commas
     body: bytes

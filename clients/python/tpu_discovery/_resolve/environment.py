@@ -8,7 +8,6 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 
 from .._http.options import Options
 from .._results import LaunchFacts, Resolution
@@ -109,7 +108,7 @@ class Environment:
             raise UnusableVariables(ONE_TPU_ONLY)
         if (own := self._confirm(ref.name, options)) is None:
             return self.fallback(ref, options)
-        self._check_options(replace(options, project=None, zone=None))
+        self._check_options(options._replace(project=None, zone=None))
         return JOB_TPU, own
 
     def fallback(self, ref: TpuRef, options: Options, *, hosts_only: bool = False) -> tuple[str, Resolution]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from .._errors import InvalidRequest
 from .._rules.addresses import split_endpoint
@@ -21,8 +21,7 @@ PROCESS_BOUNDS = "TPU_PROCESS_BOUNDS"
 _MAX_SLICES = 4096  # far more than any job has
 
 
-@dataclass(frozen=True)
-class Multislice:
+class Multislice(NamedTuple):
     """A job as MEGASCALE_* describe it. The coordinator is the only host that they give."""
 
     slice_count: int

@@ -5,7 +5,7 @@ from __future__ import annotations
 import socket
 import struct
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 # From linux/netlink.h, linux/rtnetlink.h and linux/if_addr.h.
 _HEADER = struct.Struct("=IHHII")
@@ -16,8 +16,7 @@ _REQUEST_DUMP = 0x301
 _IFA_ADDRESS, _IFA_LOCAL = 1, 2
 
 
-@dataclass(frozen=True)
-class LocalMachine:
+class LocalMachine(NamedTuple):
     addresses: tuple[str, ...]
     host_name: str
 

@@ -6,7 +6,6 @@ import contextlib
 import os
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, TypeVar, Union
 
@@ -108,8 +107,8 @@ class Resolver:
     ) -> Resolution:
         """Like `ask`, but reuse the fresh listing that an earlier request of this call has waited for."""
         if options.fresh != "insist":
-            return self.ask(ref, replace(options, fresh=None), on_error, check)
-        found = self.ask(ref, replace(options, fresh=None), lambda error: error, check)
+            return self.ask(ref, options._replace(fresh=None), on_error, check)
+        found = self.ask(ref, options._replace(fresh=None), lambda error: error, check)
         older_than_call = (found.age or 0) > time.monotonic() - self._began  # another replica answered
         return self.ask(ref, options, on_error, check) if older_than_call else found
 

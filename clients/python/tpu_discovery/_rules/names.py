@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from .._errors import InvalidRequest
 
@@ -15,8 +15,7 @@ MAX_NAMES = 256
 _NAME = re.compile(rf"(?!\.+\Z)[A-Za-z0-9_.~+%-]{{1,{MAX_NAME_LENGTH}}}")
 
 
-@dataclass(frozen=True)
-class TpuRef:
+class TpuRef(NamedTuple):
     """One or more TPU names, with the project and zone that came with them."""
 
     names: tuple[str, ...]

@@ -9,11 +9,10 @@ from __future__ import annotations
 import contextlib
 import time
 from collections.abc import Collection, Mapping
-from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
-from .._errors import DiscoveryError, Gone, InvalidRequest, NotFound, Unavailable
+from .._errors import DiscoveryError, Gone, NotFound, Unavailable
 from .._http.options import Options
 from .._http.routes import Service
 from .._results import Description, Resolution
@@ -59,7 +58,7 @@ class Baseline:
         self._finished: set[_WorkerKey] = set()
         self._pod_uids: dict[_WorkerKey, str] = {}
         self._accepted: dict[object, Description] = {}  # each source's last description that showed no loss
-        self._options = replace(options.place.allowing_unready(), generation=tpu.generation)
+        self._options = options.place.allowing_unready()._replace(generation=tpu.generation)
         self._narrow({"namespace": tpu._facts.namespace})
         self.query: Query | None = self._ref, self._options
 
@@ -82,7 +81,7 @@ class Baseline:
             return
         few_pods = self.has_pods and len(self._all_workers) <= _MAX_PODS
         with contextlib.suppress(DiscoveryError):
-            now = self._describe(self.query, workers=few_pods)
+            now = (self._service.describe if few_pods else self._service.summary)(*self.query)
             if now.get("generation") == self.generation:
                 self._accept(now)
                 self._narrow(now)
@@ -116,13 +115,10 @@ class Baseline:
             return False
         if isinstance(error, NotFound):
             return name not in self._finished_slices()
-        plain = not (self.has_pods or self._finished)
-        if plain and (self.is_gone(error) or (error.code == "gone" and not self._accepted)):
+        if not (self.has_pods or self._finished) and (self.is_gone(error) or not self._accepted):
             return True
         # The summary comes first, since it is small and every worker of the job is asking.
-        summary = self._describe(self.query, workers=False)
-        if plain and not self._accepted:  # it changed before `record`, and not for want of a usable summary
-            return True
+        summary = self._service.summary(*self.query)
         self._require_change(summary, not_before)
         return self._ended_or_recreated(summary) or self._workers_lost(not_before)
 
@@ -166,12 +162,6 @@ class Baseline:
             return False
         return _pod(_workers(now).get(self._own, {})).get("state") == "terminating"
 
-    def _describe(self, query: Query, *, workers: bool) -> Description:
-        now = (self._service.describe if workers else self._service.summary)(*query)
-        if "uid" not in now:  # a new TPU could not be told from a new address
-            raise InvalidRequest("The service gives no uid for a TPU. Upgrade it to this client's version.")
-        return now
-
     def _require_change(self, now: Description, not_before: float) -> None:
         """Raise Unavailable if the description shows no change, or is older than the job."""
         unchanged = now.get("generation") == self.generation and now["status"] != "gone"
@@ -181,7 +171,7 @@ class Baseline:
     def _describe_unfinished(self) -> Description | None:
         """Describe the unfinished slices. A finished one is gone, and would hide the others' addresses."""
         while query := self.query:
-            now = self._describe(query, workers=True)
+            now = self._service.describe(*query)
             workers = _workers(now)
             self._finished |= {key for key, each in workers.items() if _pod(each).get("state") == "finished"}
             self.ask_by_slices()
@@ -196,7 +186,7 @@ class Baseline:
             return False
         if now["status"] == "gone":
             return now.get("state") not in _SUCCEEDED
-        comparable = before["uid"] and now["uid"] and _slice_names(before) == _slice_names(now)
+        comparable = before.get("uid") and now.get("uid") and _slice_names(before) == _slice_names(now)
         return bool(comparable and before["uid"] != now["uid"])
 
     def _machines_lost(self, now: Description) -> bool:
@@ -241,9 +231,9 @@ class Baseline:
         """Take this description and its generation as those of the job's machines."""
         uids = {key: uid for key, each in _workers(now).items() if (uid := _pod(each).get("uid"))}
         self._pod_uids = {**uids, **self._pod_uids}
-        if now["uid"] or now.get("source") not in self._accepted:  # a null uid says nothing
+        if now.get("uid") or now.get("source") not in self._accepted:  # a null uid says nothing
             self._accepted[now.get("source")] = now
-        self._options = replace(self._options, generation=now.get("generation"))
+        self._options = self._options._replace(generation=now.get("generation"))
 
     def _finished_slices(self) -> set[str]:
         return set(self._slices) - {name for name, _ in self._all_workers - self._finished}
@@ -251,9 +241,9 @@ class Baseline:
     def _narrow(self, place: _Json) -> None:
         """From now on, ask only in this project, zone and namespace."""
         known = {key: place[key] for key in ("project", "zone", "namespace") if place.get(key)}
-        self._options = replace(self._options, **known)
+        self._options = self._options._replace(**known)
         if self._options.namespace:  # a Kubernetes slice takes its zone from its pods, and loses it with them
-            self._options = replace(self._options, zone=None)
+            self._options = self._options._replace(zone=None)
 
 
 def has_finished(error: DiscoveryError) -> bool:

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
-from .._errors import Ambiguous, DiscoveryError, Gone, InvalidRequest, NotFound, NotReady, Unavailable
+from .._errors import Ambiguous, DiscoveryError, Gone, NotFound, NotReady, Unavailable
 from .._http.cancelling import raise_if_set
 from .._http.options import Keywords, Options, check_options
 from .._http.polling import STALE, PollResult
@@ -84,7 +84,7 @@ class _ChangeStream:
             return replace(result, outcome=NotReady(str(error), problem=error.problem))
         if self._baseline and self._baseline.query:
             _, own = self._baseline.query
-            place = replace(self._options, project=own.project, zone=own.zone, namespace=own.namespace)
+            place = self._options._replace(project=own.project, zone=own.zone, namespace=own.namespace)
             result = self._service.poll(self._ref, place).next()
         if isinstance(result.outcome, Ambiguous):
             raise result.outcome
@@ -165,12 +165,9 @@ class _ChangeStream:
 
     def _is_loss(self, error: DiscoveryError, not_before: float) -> bool:
         """Unlike in LossWatcher, doubt counts as a loss: the change is reported now, and only once."""
-        try:
+        with contextlib.suppress(DiscoveryError):
             return self._baseline is None or self._baseline.is_loss(error, not_before)
-        except InvalidRequest:  # the service lacks something, which says nothing of the TPU
-            raise
-        except DiscoveryError:
-            return True
+        return True
 
     def _replaced(self, generation: object) -> Gone:
         return Gone(

@@ -262,7 +262,7 @@ def _in_inherited_order(found: FoundTpu, inherited: Inherited) -> FoundTpu:
     order = orders.pop() if len(orders) == 1 == len(tpu.slices) else ()
     if sorted(order) != list(range(len(hosts))):
         return found
-    ordered = tpu._with([tpu._endpoints[index] for index in order], replace(tpu._facts, unordered=None))
+    ordered = tpu._with([tpu._endpoints[index] for index in order], tpu._facts._replace(unordered=None))
     return replace(found, tpu=ordered, internal_hosts=[hosts[index] for index in order])
 
 

@@ -6,7 +6,7 @@ import contextlib
 import os
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
 
@@ -94,7 +94,7 @@ class Search:
             self._options = self._options.allowing_unready()
         hint_poll = self._service.poll(hint, self._options.with_defaults(hint)) if hint else None
         # One fresh listing is enough, and the hint's look-up asks for it.
-        whoami_options = replace(self._options, fresh=None) if hint else self._options
+        whoami_options = self._options._replace(fresh=None) if hint else self._options
         address_poll = self._service.poll_whoami(self._machine.addresses, whoami_options)
 
         by_hint = _next_outcome(hint_poll, deadline) if hint_poll else None
@@ -256,7 +256,7 @@ def with_internal_addresses(service: Service, tpu: Resolution, options: Options)
     """Return the same TPU at the addresses by which its workers reach each other."""
     if options.network != "external" or tpu.origin != "service":
         return tpu
-    internal = replace(options, network=None, generation=tpu.generation, fresh=None)
+    internal = options._replace(network=None, generation=tpu.generation, fresh=None)
     return service.resolve(parse_ref(tpu.name or ""), internal)
 
 

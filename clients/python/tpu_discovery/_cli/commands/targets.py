@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import json
-from dataclasses import replace
 
 from ..._errors import InvalidRequest, NotFound
 from ..._http.options import NETWORKS, Keywords, check_options, filter_query
@@ -64,7 +63,7 @@ def _targets_file(args: argparse.Namespace) -> TargetsFile:
     ]
     service = flags.service(args)
     if ref:  # the route only filters, so a misspelt name would give an empty file
-        service.summary(ref, replace(place, namespace=args.namespace or None, source=args.source or None))
+        service.summary(ref, place._replace(namespace=args.namespace or None, source=args.source or None))
     elif args.direct:
         # The route omits a scope that has always been denied. --direct has no earlier listing, so one
         # denied call would drop that scope's TPUs from the file without a warning.
