@@ -12,7 +12,7 @@ from typing import Protocol, cast
 
 import httptools
 
-from .front import Front, PendingRequest
+from .front import Exchange, Front
 from .policy import Policy
 from .render import split_target
 from .request import CLOSE, HEADERS, KEEP_ALIVE, Request
@@ -95,7 +95,7 @@ class Connection(asyncio.Protocol):
         self._queue: list[Request] = []
         self._current: Request | None = None
         self._signed: Request | None = None  # the last request, if its signed token let it in
-        self._task: asyncio.Task[None] | PendingRequest | None = None
+        self._task: asyncio.Task[None] | Exchange | None = None
         self._blocked = False
         self._used = False
         self._ending = False

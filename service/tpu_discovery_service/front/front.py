@@ -30,7 +30,7 @@ _PAST_EXPIRY = 0.05  # seconds; the loop's clock is not the one by which tokens 
 _FRESH_APPLIED = b"Preference-Applied: fresh\r\n"
 
 
-class PendingRequest:
+class Exchange:
     """A request that could not be answered at once."""
 
     __slots__ = ("_held", "arrived", "began", "request", "send", "timeout", "url", "waiter", "wants_fresh")
@@ -41,7 +41,7 @@ class PendingRequest:
         url: Url,
         send: Callable[[ResponseBytes], None],
         arrived: float,
-        held: "set[PendingRequest]",
+        held: "set[Exchange]",
     ) -> None:
         self.request, self.url, self.send, self._held = request, url, send, held
         # A client with a short timeout sends it, or it would take a delayed response for an outage.
@@ -81,7 +81,7 @@ class Front:
         self._renderer = Renderer(app, routes, policy)
         self._cache = ResponseCache(self._renderer, metrics, clock)
         self._waiters = Waiters()
-        self._held: set[PendingRequest] = set()
+        self._held: set[Exchange] = set()
         metrics.max_waiters = policy.max_waiters
         metrics.waiters = lambda: len(self._held)
         self.tick()
@@ -109,16 +109,14 @@ class Front:
             return None
         return self._to_bytes(request, response, now)
 
-    async def respond_later(
-        self, request: Request, send: Callable[[ResponseBytes], None]
-    ) -> PendingRequest | None:
+    async def respond_later(self, request: Request, send: Callable[[ResponseBytes], None]) -> Exchange | None:
         """Answer through `send`. If the request is left waiting, return it so that it can be cancelled."""
         if request.unverified and (reply := await self._verified(request)):
             send(reply)
             return None
         early, self._first_arrival = self._first_arrival, None
         url = Url(request.target, self._own_parameters)
-        pending = PendingRequest(request, url, send, early or self._clock(), self._held)
+        pending = Exchange(request, url, send, early or self._clock(), self._held)
         try:
             response = await (self._response(request, url) if early else self._first_response(pending))
         except Exception:
@@ -192,7 +190,7 @@ class Front:
             self._access_log.answered(request, status, now - arrived)
         return response.to_bytes(request, now, self._date + lines, unchanged=unchanged)
 
-    async def _first_response(self, pending: PendingRequest) -> Response:
+    async def _first_response(self, pending: Exchange) -> Response:
         """Get the response, after an early refresh if the request is a miss or asks for a fresh answer."""
         request, url = pending.request, pending.url
         response = await self._response(request, url)
@@ -209,7 +207,7 @@ class Front:
         await self._waiters.until(lambda: early.over() or not revalidator.missing(), pending.began + timeout)
         return await self._response(request, url)
 
-    async def _fresh_response(self, pending: PendingRequest, response: Response) -> Response:
+    async def _fresh_response(self, pending: Exchange, response: Response) -> Response:
         """Refresh the scopes that have the name. If it has left them, refresh all that could have it."""
         request, url = pending.request, pending.url
         default = FRESH_TIMEOUT if url.fresh else PREFER_FRESH_TIMEOUT
@@ -240,7 +238,7 @@ class Front:
             response.freshness = shared.freshness
         return response or shared
 
-    def _wake_test(self, pending: PendingRequest, response: Response) -> tuple[Test, Epoch | None] | None:
+    def _wake_test(self, pending: Exchange, response: Response) -> tuple[Test, Epoch | None] | None:
         """If the request should wait for another response, return the test that tells when to look again."""
         if response.revalidator and _keeps_waiting(pending.request, response):
             return response.revalidator.outdated, response.revalidator.epoch
@@ -248,7 +246,7 @@ class Front:
             return lambda: not (response.revalidate(self._clock()) and self._too_old(pending, response)), None
         return None
 
-    def _hold(self, pending: PendingRequest, response: Response) -> bool:
+    def _hold(self, pending: Exchange, response: Response) -> bool:
         if waits := self._wake_test(pending, response):
             test, epoch = waits
             deadline = pending.began + (pending.url.wait or 0)
@@ -258,7 +256,7 @@ class Front:
             pending.waiter = self._waiters.add(partial(self._wake, pending), test, deadline, epoch)
         return waits is not None
 
-    async def _wake(self, pending: PendingRequest, in_time: bool) -> None:
+    async def _wake(self, pending: Exchange, in_time: bool) -> None:
         try:
             response = await self._response(pending.request, pending.url)
         except Exception:
@@ -269,7 +267,7 @@ class Front:
             pending.cancel()
             self._finish(pending, response, waited=True)
 
-    def _finish(self, pending: PendingRequest, response: Response, *, waited: bool = False) -> None:
+    def _finish(self, pending: Exchange, response: Response, *, waited: bool = False) -> None:
         if self._too_old(pending, response):
             response = _not_fresh(response)
         # Check access again, since the token may have expired or been withdrawn meanwhile.
@@ -282,14 +280,14 @@ class Front:
         waited = waited and response.revalidator is not None
         pending.send(self._to_bytes(pending.request, response, start, lines, waited=waited))
 
-    def _is_fresh(self, pending: PendingRequest, response: Response) -> bool:
+    def _is_fresh(self, pending: Exchange, response: Response) -> bool:
         """Whether the answer is from listings that began after the request came, and are not stale."""
         freshness = response.freshness
         if freshness is None or freshness.since is None:
             return response.status < 500
         return freshness.read_at > pending.arrived and self._clock() < freshness.stale_at
 
-    def _too_old(self, pending: PendingRequest, response: Response) -> bool:
+    def _too_old(self, pending: Exchange, response: Response) -> bool:
         return bool(pending.url.fresh) and response.status < 500 and not self._is_fresh(pending, response)
 
 

@@ -115,6 +115,29 @@ def test_each_address_of_a_host_is_tried(serve, dns, dead_url):
     assert "\r\nHost: service.test\r\n" in service.requests[0]
 
 
+def test_a_silent_address_leaves_time_for_the_next(serve, dns):
+    service = serve(answer())
+    with (
+        socket.create_server(("127.0.0.1", 0), backlog=0) as full,
+        socket.create_connection(full.getsockname()),
+    ):
+        dns["service.test"] = lambda: [full.getsockname()[1], service.port]
+        assert Client("http://service.test", timeout=4).endpoints("demo") == ENDPOINTS
+
+
+def test_a_final_dot_reaches_the_resolver_with_tls_too(dns, dead_url):
+    dns["service.test."] = lambda: [int(dead_url.rpartition(":")[2])]
+    with pytest.raises(Unavailable, match="refused"):
+        Client("https://service.test.").resolve("demo")
+
+
+@pytest.mark.parametrize("option", [{"port": 0}, {"network": "x"}, {"max_age": -1}, {"allow": "q"}])
+def test_a_bad_option_is_named_without_asking(dead_url, option):
+    with pytest.raises(InvalidRequest) as caught:
+        Client(dead_url).resolve("demo", **option)
+    assert [caught.value.parameter] == list(option)
+
+
 @pytest.mark.parametrize(
     "fault",
     [hang, STALLS["slow body"], b"", problem(503, "unavailable"), problem(429, "too_many_requests")],
@@ -183,12 +206,13 @@ def flood(connection, stop):
         (OK + b"X: y\r\n" * 20_000, "not in HTTP"),
         (OK + b"Content-Length: 2\r\nContent-Length: 3\r\n\r\n{} ", "not this API"),
         (OK + b"Transfer-Encoding: chunked\r\n\r\n-1\r\n", "cut its reply short"),
+        (OK + b"Transfer-Encoding: chunked\r\n\r\n-5\r\nabc", "not in HTTP|cut its reply short"),
         (OK + b"Content-Length: many\r\n\r\n{}", "not this API"),
         (OK + b"Transfer-Encoding: chunked\r\n\r\nFFFFFFFFFFFFFFFFFF\r\n", "cut its reply short"),
         (OK + b"Content-Length: 99999999999\r\n\r\n", "more than 64 MB"),
         (flood, "more than 64 MB"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_a_broken_or_boundless_reply_is_an_outage(serve, behaviour, reason):
     with pytest.raises(Unavailable, match=reason):

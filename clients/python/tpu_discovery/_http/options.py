@@ -98,7 +98,8 @@ def check_options(given: Keywords) -> Options:
         return Options()
     if given.get("generation") == "":
         raise InvalidRequest(
-            "generation is empty. Give the generation of an earlier answer, or leave it out."
+            "generation is empty. Give the generation of an earlier answer, or leave it out.",
+            parameter="generation",
         )
     return Options(
         zone=_word("zone", given.get("zone")),
@@ -139,13 +140,13 @@ def types_query(types: str | Iterable[str] | None) -> list[tuple[str, str]]:
 def check_grouping(by: object) -> str:
     text = _text("by", by) or ""
     if text not in GROUPINGS and not re.fullmatch("label=.+", text):
-        raise InvalidRequest(f"by is {by!r:.80}. Use {', '.join(GROUPINGS)} or label=KEY.")
+        raise _bad("by", by, f"Use {', '.join(GROUPINGS)} or label=KEY.")
     return text
 
 
 def check_timeout(timeout: object) -> float:
     if isinstance(timeout, bool) or not isinstance(timeout, (int, float)) or not 0 < timeout <= 86400:
-        raise InvalidRequest(f"timeout is {timeout!r:.80}. Give seconds: more than 0 and at most 86400.")
+        raise _bad("timeout", timeout, "Give seconds: more than 0 and at most 86400.")
     return timeout
 
 
@@ -153,14 +154,19 @@ def check_wait(wait: object) -> float:
     if wait is None:
         return 0
     if isinstance(wait, bool) or not isinstance(wait, (int, float)) or not wait >= 0:
-        raise InvalidRequest(f"wait is {wait!r:.80}. Give seconds: 0 or more, or infinity for no limit.")
+        raise _bad("wait", wait, "Give seconds: 0 or more, or infinity for no limit.")
     return min(wait, 1000 * _YEAR)  # an int may be too large to add to a float
+
+
+def _bad(option: str, value: object, fix: str) -> InvalidRequest:
+    parameter = option if option.isidentifier() else "label"
+    return InvalidRequest(f"{option} is {value!r:.80}. {fix}", parameter=parameter)
 
 
 def _word(option: str, value: object) -> str | None:
     text = _text(option, value)
     if text and not (is_project if option == "project" else is_name)(text):
-        raise InvalidRequest(f"{option} is {text!r:.80}. Use letters, digits and the signs _ . ~ + % -")
+        raise _bad(option, text, "Use letters, digits and the signs _ . ~ + % -")
     return text
 
 
@@ -168,7 +174,7 @@ def _text(option: str, value: object) -> str | None:
     if value is None:
         return None
     if not isinstance(value, str) or not value.isprintable() or len(value) > 1024:
-        raise InvalidRequest(f"{option} is {value!r:.80}. Give a short line of text.")
+        raise _bad(option, value, "Give a short line of text.")
     return value or None
 
 
@@ -178,9 +184,8 @@ def _time(option: str, value: object) -> str:
     text = _text(option, value) if isinstance(value, str) else None
     # The service checks the rest of a date.
     if not text or (duration_seconds(text) is None and not re.match(r"[0-9]{4}-[0-9]{2}-[0-9]{2}", text)):
-        raise InvalidRequest(
-            f"{option} is {value!r:.80}. "
-            "Give a time such as 2026-01-02T03:04:05Z, or 90m, 1h or 7d for so long ago."
+        raise _bad(
+            option, value, "Give a time such as 2026-01-02T03:04:05Z, or 90m, 1h or 7d for so long ago."
         )
     return text
 
@@ -194,7 +199,7 @@ def _label(key: object, value: object) -> str:
 
 def _choice(option: str, value: str | None, choices: tuple[str, ...]) -> str | None:
     if value is not None and value not in choices:
-        raise InvalidRequest(f"{option} is {value!r:.80}. Use {' or '.join(choices)}.")
+        raise _bad(option, value, f"Use {' or '.join(choices)}.")
     return value
 
 
@@ -211,7 +216,7 @@ def _members(option: str, given: str | Iterable[str], choices: tuple[str, ...]) 
 
 def _fresh(fresh: object) -> Fresh | None:
     if not (fresh is None or isinstance(fresh, bool)):
-        raise InvalidRequest(f"fresh is {fresh!r:.80}. Give True or False.")
+        raise _bad("fresh", fresh, "Give True or False.")
     return "insist" if fresh else None
 
 
@@ -219,5 +224,5 @@ def _max_age(seconds: object) -> str | None:
     if seconds is None:
         return None
     if isinstance(seconds, bool) or not isinstance(seconds, (int, float)) or not 0 <= seconds <= _YEAR:
-        raise InvalidRequest(f"max_age is {seconds!r:.80}. Give seconds, from 0 to {_YEAR}.")
+        raise _bad("max_age", seconds, f"Give seconds, from 0 to {_YEAR}.")
     return re.sub(r"\.?0+$", "", f"{abs(seconds):.6f}")

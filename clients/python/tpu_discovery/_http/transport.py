@@ -17,7 +17,7 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Mapping
-from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection, IncompleteRead
+from http.client import HTTPConnection, HTTPException, HTTPResponse, IncompleteRead
 from typing import NamedTuple
 
 from .._errors import DiscoveryError, InvalidRequest
@@ -102,18 +102,20 @@ class ConnectionPool:
         return ConnectionPool, self._arguments
 
     def connect(self, timeout: float) -> HTTPConnection:
-        """Return a new connection. `timeout` is for each address that is tried, and for the handshake."""
+        """Return a new connection. A name's addresses get half of `timeout` each, since one may be silent."""
         url, peer = self.url, self.proxy or self.url
-        if url.tls:
-            self._tls = self._tls or ssl.create_default_context(cafile=self._ca_file)
-            # A certificate has the name without a final dot.
-            secure = HTTPSConnection(peer.host.rstrip("."), peer.port, timeout=timeout, context=self._tls)
-            if self.proxy:
-                secure.set_tunnel(url.host.rstrip("."), url.port, dict(self.proxy_headers))
-        connection = secure if url.tls else HTTPConnection(peer.host, peer.port, timeout=timeout)
+        is_address = IPV4.fullmatch(peer.host) or ":" in peer.host
+        connection = HTTPConnection(peer.host, peer.port, timeout=timeout if is_address else timeout / 2)
+        if url.tls and self.proxy:
+            headers = {"Host": join_endpoint(url.host, url.port), **self.proxy_headers}
+            connection.set_tunnel(url.host, url.port, headers)
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(connection.close)
             connection.connect()
+            if url.tls:  # HTTPSConnection would expect a name's final dot in the certificate
+                self._tls = self._tls or ssl.create_default_context(cafile=self._ca_file)
+                connection.sock.settimeout(timeout)
+                connection.sock = self._tls.wrap_socket(connection.sock, server_hostname=url.host.rstrip("."))
             on_failure.pop_all()
         return connection
 
@@ -244,7 +246,8 @@ class PendingRequest:
             return NoAnswer(f"broke off ({cause})") if self.was_sent else self._unreachable(cause)
         if isinstance(error, IncompleteRead):
             return NoAnswer("cut its reply short")
-        return NoAnswer("answered, but not in HTTP") if isinstance(error, HTTPException) else error
+        malformed = isinstance(error, HTTPException) or (self.was_sent and isinstance(error, ValueError))
+        return NoAnswer("answered, but not in HTTP") if malformed else error
 
     def _unreachable(self, cause: str) -> NoAnswer:
         through = f" through {self.pool.proxy}" if self.pool.proxy else ""

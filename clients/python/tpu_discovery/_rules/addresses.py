@@ -65,5 +65,7 @@ def check_port(option: str, port: object) -> int | None:
     if port is None:
         return None
     if isinstance(port, bool) or not isinstance(port, int) or not 1 <= port <= 65535:
-        raise InvalidRequest(f"{option} is {port!r:.80}. Give a whole number from 1 to 65535.")
+        raise InvalidRequest(
+            f"{option} is {port!r:.80}. Give a whole number from 1 to 65535.", parameter=option
+        )
     return port

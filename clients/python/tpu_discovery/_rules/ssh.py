@@ -24,5 +24,7 @@ def host_key_alias(host: str, generation: str | None) -> str:
 
 def check_user(user: str | None) -> str | None:
     if user is not None and not re.fullmatch(r"[A-Za-z0-9_][A-Za-z0-9_.@-]{0,63}", user):
-        raise InvalidRequest(f"user={user[:80]!r} is not valid. Use up to 64 letters, digits and _ . @ -")
+        raise InvalidRequest(
+            f"user={user[:80]!r} is not valid. Use up to 64 letters, digits and _ . @ -", parameter="user"
+        )
     return user
