@@ -24,7 +24,7 @@ from ._resolve.machine import this_machine
 from ._resolve.resolver import Listener, Resolver, require_name
 from ._results import Description, Resolution, Summary
 from ._rules import frameworks, ssh
-from ._rules.names import TpuRef
+from ._rules.names import TpuRef, parse_ref
 from ._watch.loss import LossWatcher
 from ._worker.placement import WorkerPlacement, find_tpu
 from ._worker.search import with_internal_addresses
@@ -74,6 +74,7 @@ class JobWorker:
     address: str
     host_key_alias: str
     variables: Mapping[str, str]
+    internal_address: str = ""
 
 
 @dataclass(frozen=True)
@@ -113,9 +114,15 @@ class FoundJob:
         variables = self._framework_variables(inside, settings) if settings else [{}] * len(tpu.hosts)
         fallback = self._fallback_variables(inside.hosts)
         return [
-            JobWorker(name, address, ssh.host_key_alias(name, tpu.generation), own | fallback)
-            for name, address, own in zip(_worker_names(tpu), tpu.hosts, variables)
+            JobWorker(name, address, ssh.host_key_alias(name, tpu.generation), own | fallback, internal)
+            for name, address, own, internal in zip(_worker_names(tpu), tpu.hosts, variables, inside.hosts)
         ]
+
+    def describe(self) -> Description:
+        """Return the TPU's description now, with its workers. Compare its generation with this job's."""
+        facts, options = self._tpu._facts, self._options
+        here = options._replace(project=facts.project or options.project, zone=facts.zone or options.zone)
+        return self._service.describe(parse_ref(self._tpu.name or ""), here)
 
     def watch(self, cancel: threading.Event | None = None) -> LossWatcher:
         """Return a LossWatch. Call this as the job starts. Once `cancel` is set, it raises Cancelled."""

@@ -5,9 +5,10 @@ import shlex
 import shutil
 import subprocess
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 from tpu_discovery import DiscoveryError, InvalidRequest
-from tpu_discovery._jobs import JobWorker
+from tpu_discovery._jobs import FoundJob, JobWorker
 from tpu_discovery._rules.ssh import check_user
 
 FAILED = 255  # the exit status of ssh itself
@@ -24,6 +25,29 @@ _UNATTENDED = (
 )
 
 
+@dataclass(frozen=True)
+class SshFailure:
+    """Why a try to log in failed, with the likely cause and the fix. If `final`, trying again cannot help."""
+
+    message: str
+    final: bool = False
+
+
+class Access:
+    """The way in to one TPU's workers. Each worker's methods are called by a thread of its own."""
+
+    def __init__(self, ssh: "Ssh") -> None:
+        self._ssh = ssh
+
+    def line(self, worker: JobWorker, command: str, silence: float) -> list[str]:
+        """Return the line for the next try. ssh gives up on a link that is silent for `silence` seconds."""
+        return [*self._ssh.shell(worker, silence)[:-1], command]
+
+    def explain(self, worker: JobWorker, said: str) -> SshFailure:
+        """Learn from a try that ended with ssh's own status, before the command had answered."""
+        return SshFailure(said, final="Host key verification failed" in said)
+
+
 class Ssh:
     """Each line takes a run of `ssh -G`, since each worker has its own settings. Threads may share this."""
 
@@ -32,6 +56,9 @@ class Ssh:
         if program is None:
             raise DiscoveryError("There is no ssh on PATH. Install OpenSSH's client.")
         self._start = [program, *(["-l", user] if check_user(user) and user else []), *_flags(options)]
+
+    def access(self, job: FoundJob) -> Access:
+        return Access(self)
 
     def login(self, worker: JobWorker, command: Sequence[str]) -> list[str]:
         """Return the line for a person's session. ssh retries only the connection, never the command."""
