@@ -65,6 +65,8 @@ def read_flags(args: argparse.Namespace, named: TpuRef | None) -> "LocalReplica"
         "namespace": _only(args.namespace),
         "order": values["order"],
     }
+    if vars(args).get("restart") and (zone := _only(values["zone"])):  # the next TPU may be in another zone
+        shared["zone"], values["zone"] = zone, ()
     return LocalReplica(values, shared)
 
 

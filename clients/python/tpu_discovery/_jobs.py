@@ -7,7 +7,6 @@ a part of. Both give a FoundJob. The launcher uses no other private module of th
 
 from __future__ import annotations
 
-import math
 import os
 import threading
 import time
@@ -100,6 +99,7 @@ class FoundJob:
         placement: WorkerPlacement | None = None,
     ) -> None:
         self.generation = tpu.generation
+        self.project, self.zone = tpu._facts.project, tpu._facts.zone
         self._service = service
         self._tpu = tpu
         self._options = options
@@ -120,8 +120,8 @@ class FoundJob:
 
     def describe(self) -> Description:
         """Return the TPU's description now, with its workers. Compare its generation with this job's."""
-        facts, options = self._tpu._facts, self._options
-        here = options._replace(project=facts.project or options.project, zone=facts.zone or options.zone)
+        options = self._options
+        here = options._replace(project=self.project or options.project, zone=self.zone or options.zone)
         return self._service.describe(parse_ref(self._tpu.name or ""), here)
 
     def watch(self, cancel: threading.Event | None = None) -> LossWatcher:
@@ -225,11 +225,17 @@ class JobFinder:
         options = self._options
         return self._with(options._replace(project=project or options.project, zone=zone or options.zone))
 
-    def in_same_project(self) -> JobFinder:
-        """Return a finder that stays where the TPU is now. A namesake elsewhere is someone else's."""
+    def in_any_zone(self) -> JobFinder:
+        return self._with(self._options._replace(zone=None))
+
+    def allowing_unhealthy(self) -> JobFinder:
+        return self._with(self._options._replace(allow=self._options.allow or "unhealthy"))
+
+    def in_same_project(self, zone: str | None) -> JobFinder:
+        """Return a finder that stays in the TPU's project. A namesake elsewhere is someone else's."""
         if self._options.project:
             return self
-        now = self.describe()
+        now = self.within(zone=zone).describe()
         return self._with(self._options._replace(project=now["project"], namespace=now["namespace"]))
 
     def find(self, wait: float | None) -> FoundJob:
@@ -241,48 +247,40 @@ class JobFinder:
     def await_successor(
         self,
         lost: Collection[str | None],
-        wait: float | None,
-        check: Callable[[DiscoveryError], None] | None = None,
+        deadline: float,
+        check: Callable[[DiscoveryError], None],
     ) -> FoundJob:
         """Wait for a ready TPU of this name whose generation is none of the lost ones.
 
-        `check` gets each answer that is not that, and may raise to end the wait. None for `wait` is no limit.
+        `check` gets any other answer every few seconds, and may raise to end the wait.
         """
-        deadline = time.monotonic() + (math.inf if wait is None else wait)
         poll = self._service.poll(self._ref, self._options._replace(generation=None).preferring_fresh())
         with self._listener.waiting("waiting for a new TPU") as listener:
             while True:
-                outcome = poll.next_fresh(deadline).outcome
+                outcome = poll.next_fresh(min(deadline, time.monotonic() + 2 * _OBSERVATION_SECONDS)).outcome
                 if isinstance(outcome, Resolution):
                     if outcome.generation not in lost:
                         break
                     outcome = NotReady(f"{outcome.name!r} is still listed with the generation that was lost.")
                 if time.monotonic() >= deadline:
                     raise Gone(f"No new TPU was ready within --wait. {outcome}")
-                if check:
-                    check(outcome)
+                check(outcome)
                 listener.waiting(outcome)
         return FoundJob(self._service, outcome, self._options, self._listener)
 
-    def observe(self) -> Iterator[Observation]:
-        """Yield what has the name, in any generation, every few seconds. A TPU that is unwell is an error.
+    def observe(self, *, as_allowed: bool = False) -> Iterator[Observation]:
+        """Yield what has the name, in any generation, every few seconds.
 
+        A TPU that is unwell is an error, unless `as_allowed` and the user has allowed it.
         Errors that waiting cannot fix, such as Ambiguous and Denied, are raised.
         """
         began = time.monotonic()
-        poll = self._service.poll(self._ref, self._any_generation.preferring_fresh())
+        options = self._options._replace(generation=None, allow=self._options.allow if as_allowed else None)
+        poll = self._service.poll(self._ref, options.preferring_fresh())
         while True:
             result = poll.next_fresh(time.monotonic() + _OBSERVATION_SECONDS)
             usable = not (result.stale or isinstance(result.outcome, Unavailable))
             yield Observation(result.outcome, usable, new=result.fresh or result.earliest >= began)
-
-    def refusal(self) -> DiscoveryError | None:
-        """Return why the name has no ready TPU in the service's last listing, or None if it has one."""
-        try:
-            self._service.resolve(self._ref, self._any_generation._replace(fresh=None))
-        except DiscoveryError as error:
-            return error
-        return None
 
     def describe(self) -> Description:
         """Return the description of what has the name, without its workers."""
@@ -292,10 +290,6 @@ class JobFinder:
         """Return every TPU and request that has the name or is in a group of that name, dead ones too."""
         listed = self._service.tpus(self._options.place.query())
         return [tpu for tpu in listed if self.name in (tpu["name"], tpu["group"])]
-
-    @property
-    def _any_generation(self) -> Options:
-        return self._options._replace(generation=None, allow=None)
 
     def _with(self, options: Options) -> JobFinder:
         return replace(self, _options=options)

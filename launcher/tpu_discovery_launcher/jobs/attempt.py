@@ -1,267 +1,316 @@
-"""One run of a job on one TPU: connect to every worker, start them together, and stop them together."""
+"""Watches one run of a job: a loop that observes its workers and its TPU, and does as `outcomes` decides."""
 
 import contextlib
 import math
-import resource
 import signal
-import threading
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from queue import Empty, SimpleQueue
 
-from tpu_discovery import Cancelled, DiscoveryError
-from tpu_discovery._jobs import JobWorker, LossWatch
 from tpu_discovery._rules import signals, terminal
 
-from .connection import DONE, HEARTBEAT, START, Connection, Program, Report
+from . import piped_input
+from .connection import Connection
+from .endings import End, busy_chips, read_end, some
+from .follower import Follower, RunId
+from .health import HealthWatch
+from .outcomes import Ending, Health, Observed, Policy, Step, decide
 from .output import Output
-from .ssh import FAILED, Ssh
+from .start import Launch, Start
 
-_HANDSHAKES = 64  # at once; more would only make each one slower, until they time out
-_FILES_PER_WORKER = 6
+_TICK = 0.25  # Python runs a signal's handler only when the main thread wakes
+_BEAT_SECONDS = 5.0
 _STOP_SECONDS = 10.0  # beyond the grace period: a worker's SIGKILL, and the way back
-_LINGER = 8.0  # for a listing after a failure; more than the default time between them
-_SHUT_DOWN = (128 + signal.SIGHUP, 128 + signal.SIGTERM, FAILED)  # how a job ends as its host goes down
 
 
-@dataclass(frozen=True)
-class WorkerFailure:
-    """The first thing to go wrong on a worker."""
+@dataclass(frozen=True, kw_only=True)
+class Watching:
+    """How a run is watched. Times are in seconds."""
 
-    status: int
-    message: str
-    of_program: bool = False
+    grace: float
+    connect_timeout: float
+    plain: bool = False
+    detach: bool = False
+    keep_going: bool = False
+    heartbeat_timeout: float | None = None
+    stall_limit: float | None = None
+    log_dir: Path | None = None
+    timestamps: bool = False
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """All three are None if the job succeeded. A failure may come with the loss that caused it."""
-
-    failure: WorkerFailure | None = None
-    loss: DiscoveryError | None = None
+    step: Step
+    end: End | None
+    """None if the job was left running."""
+    started: float | None
+    """When this command started it, on the monotonic clock."""
     signal: int | None = None
 
 
 class Attempt:
-    """Threads and signal handlers only put events on a queue, and the main thread acts on them."""
+    """Threads and signal handlers only wake the main thread, which looks at everything again."""
 
-    def __init__(self, workers: Sequence[JobWorker], program: Program, watcher: LossWatch) -> None:
-        self._workers = workers
-        self._program = program
-        self._watcher = watcher
-        self._events: SimpleQueue[Report | DiscoveryError | int | None] = SimpleQueue()
-        self._connections: dict[str, Connection] = {}
-        self._ready: set[str] = set()
-        self._succeeded: set[str] = set()
-        self._closed: set[str] = set()
-        self._confirmed: set[str] = set()  # the workers that have carried out their last order
-        self._retried = self._started = self._ending = False
-        self._failure: WorkerFailure | None = None
-        self._loss: DiscoveryError | None = None
+    def __init__(self, run: RunId, health: HealthWatch, policy: Policy, watching: Watching) -> None:
+        self._run = run
+        self._health = health
+        self._policy = policy
+        self._watching = watching
+        self._news: SimpleQueue[None] = SimpleQueue()
         self._signals: list[int] = []
-        self._progress = terminal.Progress("connecting")
+        self._followers: list[Follower] = []
+        self._start: Start | None = None
+        self._ended_at = self._hung_up_at = math.inf
+        self._end: End | None = None
+        self._beaten_at = 0.0
+        self._checking = self._has_input = False
+        self._last_words: dict[str, str] = {}  # on each subject
+        self._causes: set[str] = set()  # why workers are out of touch, as far as the user has been told
 
-    def run(self, ssh: Ssh, log_dir: Path | None) -> Outcome:
-        """Return once the job has ended everywhere. The caller cancels the watcher."""
-        _allow_files(_FILES_PER_WORKER * len(self._workers))
-        with ThreadPoolExecutor(_HANDSHAKES) as pool:  # ssh reads the user's config for each
-            lines = list(
-                pool.map(lambda each: ssh.shell(each, self._program.heartbeat_timeout), self._workers)
-            )
-        handshakes = threading.Semaphore(_HANDSHAKES)
-        output = Output(self._workers, log_dir, lambda: self._events.put(signal.SIGPIPE))
+    def run(self, connections: Sequence[Connection], launch: Launch | None = None) -> Outcome:
+        """Return once something other than watching is to be done."""
+        watching, workers = self._watching, [each.worker for each in connections]
+        output = Output(workers, self._on_closed, log_dir=watching.log_dir, timestamps=watching.timestamps)
         with output, signals.handled(signals.ending(), self._on_signal), contextlib.ExitStack() as stack:
-            for worker, line in zip(self._workers, lines, strict=True):
-                connection = Connection(worker, line, self._program, output, self._events.put, handshakes)
-                self._connections[worker.name] = connection
-                stack.callback(connection.close)
-                connection.open()
-            self._in_background(self._watcher.wait)
-            if self._connect() and self._follow():
-                self._finish()
-                return Outcome(signal=next(iter(self._signals), None))
-            self._stop()
-            if not (self._loss or self._signals):
-                self._check_for_loss()
-            self._warn_of_unconfirmed()
-        return Outcome(self._failure, self._loss, next(iter(self._signals), None))
+            self._health.on_news = self._wake
+            self._health.rest()
+            for connection in connections:
+                spec = launch.specs[connection.worker.name] if launch else None
+                follower = Follower(connection, self._run, output, self._wake, spec=spec)
+                follower.shows_output = not watching.detach
+                self._followers.append(follower)
+                stack.callback(follower.close)
+                follower.start()
+            if launch:
+                self._start = Start(self._followers, launch)
+                self._has_input = any(spec["has_input"] for spec in launch.specs.values())
+                stack.enter_context(self._start.progress)
+            step = self._watch()
+            if step is not Step.WATCH:
+                self._finish(step)
+            end = None if step is Step.WATCH else self._end
+            return Outcome(
+                step, end, self._start.began if self._start else None, next(iter(self._signals), None)
+            )
+
+    @property
+    def _has_begun(self) -> bool:
+        return self._start is None or self._start.began is not None
+
+    def _wake(self) -> None:
+        self._news.put(None)
 
     def _on_signal(self, number: int) -> None:
-        """A second one ends this process, even if it is stuck on its output. The workers need no help."""
-        signal.signal(number, signal.SIG_DFL)
-        self._events.put(number)
-
-    def _connect(self) -> bool:
-        count = len(self._workers)
-        with self._progress:
-            self._progress.step(f"to {_count(count)}")
-            self._wait(lambda: len(self._ready) == count or self._troubled(), self._program.connect_timeout)
-        if len(self._ready) < count and not self._troubled():
-            worker = next(each for each in self._workers if each.name not in self._ready)
-            said = self._connections[worker.name].last_words or "There was no answer."
-            self._fail_to_connect(worker, f"{said} {_count(count - len(self._ready))} could not be reached.")
-        return not self._troubled()
-
-    def _follow(self) -> bool:
-        def all_succeeded() -> bool:
-            return len(self._succeeded) == len(self._workers)
-
-        self._started = True
-        self._send(START)
-        while not self._wait(
-            lambda: all_succeeded() or self._troubled(), self._program.heartbeat_timeout / 8
-        ):
-            self._send(HEARTBEAT)
-        return all_succeeded()
-
-    def _finish(self) -> None:
-        """Wait for the last of the output, however slowly it is read."""
-        self._ending = True
-        self._send(DONE)
-        self._wait(lambda: self._all_closed() or bool(self._signals), math.inf)
-
-    def _stop(self) -> None:
-        self._ending = True
-        for connection in self._connections.values():
-            connection.stop()
-        if self._started:
-            cause = self._failure.message if self._failure else "The TPU is lost." if self._loss else ""
-            terminal.tell(f"{cause} Stopping the job, by force after {self._program.grace:g} s.".lstrip())
-        signalled = len(self._signals)
-        self._wait(
-            lambda: self._all_closed() or len(self._signals) > signalled, self._program.grace + _STOP_SECONDS
-        )
-
-    def _warn_of_unconfirmed(self) -> None:
-        if (silent := self._unconfirmed()) and not self._loss:
-            terminal.warn(
-                f"No word from {_some(silent)} that the job has stopped. A worker that is up stops it by "
-                f"itself within {self._program.heartbeat_timeout + self._program.grace:g} s."
-            )
-
-    def _check_for_loss(self) -> None:
-        """A job often dies before its preemption is listed. A host that has vanished is given longer."""
-        assert self._failure
-        began = time.monotonic()
-        asking = self._in_background(lambda: self._watcher.check(_LINGER))
-        self._wait(lambda: bool(self._loss or self._signals) or asking.is_set(), _LINGER + _STOP_SECONDS)
-        suspect = self._started and self._failure.status in _SHUT_DOWN
-
-        def settled() -> bool:
-            return bool(self._loss or self._signals) or not (suspect or self._unconfirmed())
-
-        if not settled():
-            with terminal.Progress("waiting") as progress:
-                progress.step(f"up to {self._program.heartbeat_timeout:g} s, to hear whether the TPU is lost")
-                self._wait(settled, began + self._program.heartbeat_timeout - time.monotonic())
-
-    def _wait(self, done: Callable[[], bool], seconds: float) -> bool:
-        deadline = time.monotonic() + seconds
-        while not done():
-            if (left := deadline - time.monotonic()) <= 0:
-                return False
-            with contextlib.suppress(Empty):
-                # Python runs a signal's handler only when this thread wakes.
-                event = self._events.get(timeout=min(left, 0.25))
-                if isinstance(event, Report):
-                    self._note(event)
-                elif isinstance(event, DiscoveryError):
-                    self._loss = self._loss or event
-                elif event is not None:
-                    self._signals.append(event)
-        return True
-
-    def _note(self, report: Report) -> None:
-        worker, name = report.worker, report.worker.name
-        if report.kind in ("end", "dropped"):
-            self._closed.add(name)
-        if report.kind == "end":
-            self._confirmed.add(name)
-        if report.kind == "left":
-            terminal.warn(f"These processes on {name} could not be ended: {report.detail}.")
-        elif self._ending or name in self._succeeded:
-            pass
-        elif report.kind == "ready":
-            self._ready.add(name)
-            self._progress.count = f"({len(self._ready)} ready)"
-        elif report.kind == "retrying":
-            self._note_retry(name, report.detail)
-        elif report.kind == "exit":
-            self._note_exit(name, int(report.detail))
-        elif report.kind == "stopped":
-            cause = "its connection was silent for too long, or it is shutting down"
-            self._fail(WorkerFailure(FAILED, f"{name} stopped the job: {cause}."))
-        elif not self._started:
-            self._fail_to_connect(worker, report.detail or "The connection closed.")
+        """A second one ends this process, even if it is stuck on its output."""
+        if number == signal.SIGHUP:  # a closing terminal may send two
+            self._hung_up_at = min(self._hung_up_at, time.monotonic())
         else:
-            self._fail(WorkerFailure(FAILED, f"The connection to {name} ({worker.address}) dropped."))
+            signal.signal(number, signal.SIG_DFL)
+        self._signals.append(number)
+        self._wake()
 
-    def _note_retry(self, name: str, cause: str) -> None:
-        if not self._retried:
-            self._retried = True
-            self._progress.tell(f"{name}: {cause} Trying for up to {self._program.connect_timeout:g} s.")
+    def _on_closed(self) -> None:
+        if signal.SIGPIPE not in self._signals:
+            self._signals.append(signal.SIGPIPE)
+            self._wake()
 
-    def _note_exit(self, name: str, status: int) -> None:
-        if status == 0:
-            self._succeeded.add(name)
+    def _watch(self) -> Step:
+        """Return WATCH if the job is to run on unwatched."""
+        while True:
+            self._note_ends()
+            if self._end is None and self._is_leaving():
+                return Step.WATCH
+            seen = self._observe()
+            step = decide(self._policy, seen)
+            if step not in (Step.WATCH, Step.WAIT):
+                return step
+            self._report(seen)
+            self._sleep()
+
+    def _is_leaving(self) -> bool:
+        started = self._start is None or self._start.is_done
+        if self._hung_up_at < math.inf:
+            return started or time.monotonic() - self._hung_up_at > _STOP_SECONDS
+        return self._watching.detach and started
+
+    def _note_ends(self) -> None:
+        followers, start = self._followers, self._start
+        if self._signals:
+            hung_up = self._hung_up_at < math.inf and self._has_begun and not self._watching.plain
+            if self._end or not hung_up:  # a hang-up also closes a pipe
+                self._note(End.of(Ending.CANCELLED, "Interrupted.", status=128 + self._signals[0]))
+        if start and any(each.cancelled for each in followers) and not self._is(Ending.CANCELLED):
+            self._note(read_end(followers, keep_going=False) if self._has_begun else None)
+            self._note(End.of(Ending.CANCELLED))
+        if start and not (self._end or start.is_done):
+            self._note(start.advance())
+        if self._has_input and start and start.is_done:
+            self._has_input = False
+            piped_input.pass_on(followers)
+        self._note(read_end(followers, keep_going=self._watching.keep_going))
+        if rebooted := next((each for each in followers if each.rebooted_at > self._ended_at), None):
+            self._note(End.of(Ending.INTERRUPTED, name=rebooted.name))
+        waiting = self._end is None or self._health.health is Health.UNWELL
+        if start and waiting and time.monotonic() > start.deadline:
+            self._note(End.of(Ending.TIME_UP))
+        if self._end is None:
+            self._note(self._find_stall())
+
+    def _is(self, ending: Ending) -> bool:
+        return self._end is not None and self._end.ending is ending
+
+    def _note(self, end: End | None) -> None:
+        """Take this for the run's end if it outranks the one known, and stop the workers."""
+        if end is None or (self._end and self._end.rank <= end.rank):
             return
-        cause = f" ({signal.Signals(status - 128).name})" if status - 128 in list(signal.Signals) else ""
-        is_script = status == 127 and " " in self._program.command[0]
-        fix = " For a shell's command line, write `-- sh -c '...'`." if is_script else ""
-        self._fail(
-            WorkerFailure(status, f"{name} failed first, with status {status}{cause}.{fix}", of_program=True)
+        if self._end is None:
+            self._ended_at = time.monotonic()
+            self._health.check()
+            self._checking = True
+        self._end = end
+        if self._start:
+            self._start.progress.close()
+        for each in self._followers:
+            each.shows_output = True
+        if end.ending is Ending.FINISHED:
+            self._nudge()
+        else:
+            self._stop(end)
+
+    def _stop(self, end: End) -> None:
+        grace, running = self._watching.grace, not all(each.ending for each in self._followers)
+        if self._has_begun and running and self._followers[0].want != "stop":
+            terminal.tell(f"{end.message} Stopping the job, by force after {grace:g} s.")
+        for each in self._followers:
+            if self._has_begun:
+                each.set_want("stop", {"ending": end.ending, "job_status": end.status, "grace": grace})
+            else:
+                each.close()
+
+    def _find_stall(self) -> End | None:
+        """A worker that is out of touch may be printing, so it is no stall."""
+        limit, running = self._watching.stall_limit, [each for each in self._followers if not each.ending]
+        if limit is None or not all(each.has_started and each.is_answered for each in running):
+            return None
+        if not running or any(each.quiet < limit for each in running):
+            return None
+        first = min(running, key=lambda each: each.quiet_since)
+        return End.of(
+            Ending.STALLED, f"No worker has printed for {limit:g} s. {first.name} fell silent first."
         )
 
-    def _fail_to_connect(self, worker: JobWorker, cause: str) -> None:
-        fix = "Check --user, --network and your ssh config. Nothing was started."
-        self._fail(
-            WorkerFailure(FAILED, f"Cannot connect to {worker.name} ({worker.address}): {cause} {fix}")
+    def _observe(self) -> Observed:
+        health, now, absent = self._health, time.monotonic(), self._absent()
+        if self._end is None and self._checking != any(each.failure for each in absent):
+            self._checking = not self._checking
+            health.check() if self._checking else health.rest()
+        since = min((each.out_of_touch_since or now for each in absent), default=now)
+        patience = min(self._watching.connect_timeout, self._watching.heartbeat_timeout or math.inf)
+        stuck = now - self._ended_at > self._watching.grace + _STOP_SECONDS + patience
+        return Observed(
+            ending=self._end.ending if self._end else None,
+            health=health.health,
+            in_touch=not absent,
+            gave_up=now - since > patience or stuck,
+            # An outage here may be why no worker could be reached.
+            was_unwell=health.was_unwell or (health.was_unknown and self._is(Ending.UNREACHABLE)),
+            unwell_for=health.unwell_for,
+            healthy_for=health.healthy_for,
         )
 
-    def _fail(self, failure: WorkerFailure) -> None:
-        self._failure = self._failure or failure
+    def _absent(self) -> list[Follower]:
+        """Return the workers that are out of touch, or have yet to confirm the end."""
+        if self._end is None:
+            return [each for each in self._followers if each.out_of_touch_since]
+        return [each for each in self._followers if self._has_begun and not each.is_over]
 
-    def _troubled(self) -> bool:
-        return bool(self._failure or self._loss or self._signals)
+    def _report(self, seen: Observed) -> None:
+        if not self._has_begun and self._end is None:
+            return
+        failed = [(each.name, failure) for each in self._absent() if (failure := each.failure)]
+        if failed:
+            then = "Trying again." if self._end else "The job runs on, and its output is kept. Reconnecting."
+            self._say("link", f"Out of touch with {some([name for name, _ in failed])}. {then}", once=True)
+            name, failure = max(failed, key=lambda each: each[1].final)
+            if (cause := f"{name}: {failure}") not in self._causes and (
+                len(self._causes) < 3 or failure.final
+            ):
+                self._causes.add(cause)
+                terminal.tell(cause)
+        elif seen.in_touch and self._last_words.pop("link", ""):
+            self._causes.clear()
+            terminal.tell("Every worker is in touch again.")
+        if self._end and (self._policy.restart or self._policy.on_loss):
+            words, limit = self._health.words, self._policy.repair_timeout
+            if seen.health is Health.UNWELL:
+                self._say(
+                    "tpu", f"The TPU is {words}. Waiting up to {limit:g} s for it to recover or be taken."
+                )
+            elif seen.health is Health.UNKNOWN and "tpu" not in self._last_words:
+                self._say("tpu", f"Waiting until the TPU can be checked. {words}")
+        if not self._watching.plain and self._start and piped_input.is_waiting():
+            self._say("input", f"warning: The input is not passed on. {piped_input.NOT_FOR_JOBS}")
 
-    def _all_closed(self) -> bool:
-        return len(self._closed) == len(self._workers)
+    def _say(self, subject: str, message: str, *, once: bool = False) -> None:
+        last = self._last_words.get(subject)
+        if last is None or (last != message and not once):
+            self._last_words[subject] = message
+            terminal.tell(message)
 
-    def _unconfirmed(self) -> list[str]:
-        return [name for name in self._connections if self._started and name not in self._confirmed]
+    def _finish(self, step: Step) -> None:
+        """Stop what still runs, and wait for the last of the output."""
+        if step not in (Step.EXIT, Step.RETRY, Step.RESTART):
+            self._note(End.of(Ending.LOST))
+        if not self._has_begun:
+            return
+        lost, signalled = self._is(Ending.LOST), len(self._signals)
+        deadline = self._ended_at + self._watching.grace + _STOP_SECONDS
 
-    def _send(self, order: bytes) -> None:
-        for connection in self._connections.values():
-            connection.send(order)
+        def is_awaited(each: Follower) -> bool:
+            if each.is_over:  # however slowly its output is read, unless someone is in a hurry
+                return not each.drained and (time.monotonic() < deadline or not signalled)
+            return time.monotonic() < deadline and not (lost and each.failure)
 
-    def _in_background(self, find_loss: Callable[[], DiscoveryError | None]) -> threading.Event:
-        """Return an event that is set once the search has found no loss."""
-        over = threading.Event()
+        self._wait(lambda: len(self._signals) > signalled or not any(map(is_awaited, self._followers)))
+        self._warn(lost=lost)
 
-        def report() -> None:
-            with contextlib.suppress(Cancelled):
-                if (loss := find_loss()) is None:
-                    over.set()
-                self._events.put(loss)
+    def _warn(self, *, lost: bool) -> None:
+        for each in self._followers:
+            if each.left:
+                terminal.warn(
+                    f"These processes on {each.name} could not be ended: {some([*map(str, each.left)])}."
+                )
+        if self._is(Ending.FAILED):
+            for line in busy_chips([each for each in self._followers if each.state and each.state["status"]]):
+                terminal.warn(line)
+        if lost:
+            return
+        if silent := [each.name for each in self._followers if not (each.is_over or each.drained)]:
+            heartbeat = self._watching.heartbeat_timeout
+            fix = f"It stops by itself after {heartbeat:g} s." if heartbeat else "Run `tpu-discovery cancel`."
+            if self._is(Ending.FINISHED):
+                terminal.warn(f"The last output of {some(silent)} may be missing. See `tpu-discovery logs`.")
+            else:
+                terminal.warn(f"No word from {some(silent)} that the job has stopped. {fix}")
 
-        threading.Thread(target=report, name="tpu-discovery-watch", daemon=True).start()
-        return over
+    def _wait(self, done: Callable[[], bool]) -> None:
+        while not done():
+            self._sleep()
 
+    def _sleep(self) -> None:
+        watching = self._watching
+        limits = (watching.heartbeat_timeout or math.inf, watching.stall_limit or math.inf)
+        beat = min(_BEAT_SECONDS, min(limits) / 8)
+        if time.monotonic() - self._beaten_at >= beat:
+            self._nudge()
+        with contextlib.suppress(Empty):
+            self._news.get(timeout=min(_TICK, beat))
+            while True:
+                self._news.get_nowait()
 
-def _allow_files(count: int) -> None:
-    """The usual soft limits, 256 and 1,024, are too low for a large TPU."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = count + 256 if hard == resource.RLIM_INFINITY else min(count + 256, hard)
-    if soft != resource.RLIM_INFINITY and soft < wanted:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
-
-
-def _count(workers: int) -> str:
-    return "1 worker" if workers == 1 else f"{workers} workers"
-
-
-def _some(names: Sequence[str]) -> str:
-    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+    def _nudge(self) -> None:
+        self._beaten_at = time.monotonic()
+        for each in self._followers:
+            each.nudge()

@@ -18,7 +18,9 @@ from tpu_discovery import (
 from tpu_discovery._jobs import JobFinder
 from tpu_discovery._rules import terminal
 from tpu_discovery_service.fleet.queued_resource import DEAD
-from tpu_discovery_service.fleet.tpu import BY_GOOGLE, Ending
+from tpu_discovery_service.fleet.tpu import BY_GOOGLE
+
+from .whereabouts import Whereabouts
 
 _UNEXPLAINED_SECONDS = 900.0  # how long listings may show a loss and not its cause
 
@@ -58,10 +60,16 @@ class LossCheck:
     """Create it while the job's TPU is listed. Each method asks for a listing made after its call."""
 
     def __init__(
-        self, finder: JobFinder, lost: Collection[str | None], wait: float | None, *, place: JobFinder | None
+        self,
+        whereabouts: Whereabouts,
+        lost: Collection[str | None],
+        wait: float | None,
+        *,
+        place: JobFinder | None,
     ) -> None:
         """`place` is where the job's TPU is, and is needed only for `--on-loss`."""
-        self._anywhere = finder
+        self._whereabouts = whereabouts
+        self._beyond_repair: str | None = None  # the uid of a TPU that is
         self._lost = lost
         self._wait = math.inf if wait is None else wait
         self._tpu = place and _describe(place)
@@ -70,16 +78,19 @@ class LossCheck:
         self.new_zone: str | None = None
         """Where `--on-loss` has put the replacement, if that is known."""
         self.listed: tuple[str, ...] = ()
-        """The project, zone and name of what Google has ended, if that was just seen."""
+        """The project, zone and name of what Google has ended, if that was just seen.
 
-    def find_stop(self) -> DiscoveryError | None:
-        """After a failure with no loss, return the service's refusal if a person has stopped the TPU."""
-        error = self._anywhere.refusal()
-        return error if error and error.problem.get("ending") == Ending.STOPPED else None
+        Its uid follows, if it is only beyond repair.
+        """
 
-    def unless_deleted(self, news: str) -> LossCause:
-        """Return GOOGLE, REPLACED, or ABSENT if `--on-loss` itself removed it. Otherwise raise Gone."""
-        tpu, finder = self._tpu, self._anywhere
+    def give_up_on_repair(self) -> None:
+        """Count the job's TPU as one that Google has ended, for as long as it stays unwell."""
+        tpu = self._tpu or _describe(self._whereabouts.finder())
+        self._beyond_repair = tpu["uid"] if tpu else None
+
+    def find_cause(self) -> LossCause:
+        """Never return REQUESTED, nor ABSENT unless `--on-loss` itself removed the TPU."""
+        tpu, finder = self._tpu, self._whereabouts.finder()
         cause = anywhere = self._observe(finder)
         # A request of the same name, dead or waiting, says nothing of the job's TPU.
         if (
@@ -99,29 +110,29 @@ class LossCheck:
                 cause = LossCause.ABSENT
             elif cause is LossCause.ABSENT:
                 cause = LossCause.REQUESTED
-        if cause is LossCause.UNKNOWN:
-            raise Gone(f"{news} It is not known whether a person deleted it, so --on-loss is not run.")
-        if cause is LossCause.PERSON or (cause is LossCause.ABSENT and not self._removed_by_command):
-            raise Gone(f"{news} It was deleted or stopped, so --on-loss is not run.")
+        if cause is LossCause.ABSENT and not self._removed_by_command:
+            return LossCause.PERSON
         self.listed = (str(now["project"]), str(now["zone"]), finder.name) if now else ()
+        if now and self._beyond_repair and now["uid"] == self._beyond_repair:
+            self.listed += (self._beyond_repair,)
         self._older |= self._list_namesakes().keys()
         self.new_zone = None
         return LossCause.REPLACED if cause is LossCause.REQUESTED else cause
 
     def after_success(self) -> None:
         """If the command has made something in one zone, take that for the job's TPU from now on."""
-        self._observe(self._anywhere)
+        self._observe(self._whereabouts.finder(), until_explained=False)
         since = max((created for created, _ in self._older), default="")
         listed = self._list_namesakes()
         new = sorted((key for key in listed.keys() - self._older if key[0] >= since), key=lambda key: key[0])
         zones = {zone for _, zone in [key for key in new if listed[key] != "gone"] or new[-1:]}
         if len(zones) == 1:
             self.new_zone, self._removed_by_command = zones.pop(), False
-            self._tpu = _describe(self._anywhere.within(zone=self.new_zone))
+            self._tpu = _describe(self._whereabouts.within(self.new_zone))
 
     def after_failure(self, *, removed: bool, refused: bool) -> LossCause:
         """The command is known to have `removed` what was listed, or has `refused` to take the name."""
-        cause = self._observe(self._anywhere)
+        cause = self._observe(self._whereabouts.finder())
         if cause is LossCause.REQUESTED:
             cause = LossCause.ABSENT if self._passed_over and not refused else LossCause.REPLACED
         if removed:
@@ -129,7 +140,7 @@ class LossCheck:
         self._removed_by_command = cause is LossCause.ABSENT and (removed or self._removed_by_command)
         return cause
 
-    def _observe(self, finder: JobFinder) -> LossCause:
+    def _observe(self, finder: JobFinder, *, until_explained: bool = True) -> LossCause:
         began = time.monotonic()
         unexplained_since = math.inf
         observations = finder.observe()
@@ -144,17 +155,29 @@ class LossCheck:
                     unexplained_since = math.inf
                     progress.step("for a new listing, to tell who ended the TPU")
                 elif seen.new:
-                    if (cause := classify(seen.outcome, self._lost)) is not LossCause.UNKNOWN:
+                    cause = self._classify(finder, seen.outcome)
+                    if cause is not LossCause.UNKNOWN or not until_explained:
                         return cause
                     unexplained_since = min(unexplained_since, now)
                     progress.step("for Google to say who ended the TPU")
                 if now >= min(began + self._wait, unexplained_since + _UNEXPLAINED_SECONDS):
                     return LossCause.UNKNOWN
 
+    def _classify(self, finder: JobFinder, outcome: Resolution | DiscoveryError) -> LossCause:
+        if self._beyond_repair and isinstance(outcome, Resolution):  # it has recovered after all
+            return LossCause.REPLACED
+        if self._beyond_repair and isinstance(outcome, NotReady) and not outcome.problem.get("ending"):
+            now = _describe(finder)
+            if now and now["uid"] == self._beyond_repair:
+                return LossCause.GOOGLE
+        return classify(outcome, self._lost)
+
     def _list_namesakes(self) -> dict[tuple[str, str | None], str]:
         """Return the status of each, by its creation time and zone."""
         with contextlib.suppress(DiscoveryError):
-            return {(tpu["created"] or "", tpu["zone"]): tpu["status"] for tpu in self._anywhere.namesakes()}
+            return {
+                (tpu["created"] or "", tpu["zone"]): tpu["status"] for tpu in self._whereabouts.namesakes()
+            }
         return {}
 
 
@@ -165,22 +188,30 @@ def _describe(finder: JobFinder) -> Description | None:
 
 
 class ReplacementLost(Exception):
-    pass
+    def __init__(self, *, beyond_repair: bool = False) -> None:
+        super().__init__()
+        self.beyond_repair = beyond_repair
 
 
 class SuccessorCheck:
     """Ends the wait for a new TPU if a person deletes the one that was on its way, or Google takes it."""
 
-    def __init__(self, lost: Collection[str | None], *, made: bool) -> None:
+    def __init__(self, lost: Collection[str | None], repair_timeout: float, *, made: bool) -> None:
         """`made` says that the wait is for one that `--on-loss` was seen to make."""
         self._lost = lost
+        self._repair_timeout = repair_timeout
         self._made = made
+        self._unwell_since = math.inf
         self._on_its_way = self._has_heard = False
 
     def __call__(self, error: DiscoveryError) -> None:
         cause = classify(error, ())
-        if self._made and cause is LossCause.GOOGLE:
+        if cause is LossCause.GOOGLE and (self._made or self._on_its_way):
             raise ReplacementLost
+        unwell = error.code == "unhealthy" or error.problem.get("state") == "REPAIRING"
+        self._unwell_since = min(self._unwell_since, time.monotonic()) if unwell else math.inf
+        if time.monotonic() - self._unwell_since >= self._repair_timeout:
+            raise ReplacementLost(beyond_repair=True)
         just_made = not self._has_heard and cause is LossCause.PERSON
         if just_made or (self._on_its_way and cause in (LossCause.PERSON, LossCause.ABSENT)):
             raise Gone("The new TPU was deleted or stopped before the job could start on it.")

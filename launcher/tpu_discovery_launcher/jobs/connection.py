@@ -1,239 +1,208 @@
-"""One worker's ssh connection: it talks to worker.sh, and passes on the job's output.
-
-The job starts only on an order that is sent once, to a connection that has reported `ready`. So a connection
-that fails before that can be tried again, and no command runs twice.
-"""
+"""One worker's ssh connection: it sends the program in worker/, and then orders for that program."""
 
 import contextlib
-import math
+import functools
+import json
 import os
 import random
-import re
-import secrets
-import selectors
-import shlex
+import resource
+import select
 import subprocess
+import tempfile
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+import time
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import IO
 
+from tpu_discovery import DiscoveryError
 from tpu_discovery._jobs import JobWorker
-from tpu_discovery._rules import frameworks
 from tpu_discovery._rules.backoff import backoff
 
 from . import ssh
-from .output import STDERR, STDOUT, Output
+from .output import write_all
+from .worker.messages import Order, Reply
+from .worker.session import HELLO
+from .worker.supervisor import encode
 
-START, HEARTBEAT, DONE = b"\n", b".", b"d"
+SILENCE = 20.0  # after this long without an answer, a connection is made again
 
-_SCRIPT = Path(__file__).with_name("worker.sh").read_text()
-_LONGEST_LINE = 1024 * 1024
-_LONGEST_REPORT = 4096
-_LAST_OUTPUT_SECONDS = 2.0
+_COMMAND = "exec python3 -ISc 'exec(input())'"  # it reads the same in every login shell
+_MODULES = ("processes", "store", "supervisor", "session")  # each imports only those before it
+_LOADER = """
+import sys
+if sys.version_info < (3, 8):
+    sys.exit("Its python3 is too old. Install 3.8 or later.")
+package = sys.modules["worker"] = type(sys)("worker")
+for name, source in {sources!a}:
+    module = sys.modules["worker." + name] = type(sys)("worker." + name)
+    module.__package__ = "worker"
+    setattr(package, name, module)
+    exec(compile(source, name, "exec"), vars(module))
+module.main()
+"""
+_NO_COMMAND = 127
+_HANDSHAKES = 64  # at once; more would only make each one slower, until they time out
+_FILES_PER_WORKER = 6
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 10.0
 
-_Blocks = Iterator[tuple[int, bytes]]
 
+class Dropped(Exception):
+    """The connection is over, or was never made. If `final`, a new one would fail in the same way."""
 
-@dataclass(frozen=True)
-class Program:
-    """What every worker runs, and the limits in seconds."""
-
-    command: Sequence[str]
-    grace: float
-    connect_timeout: float
-    heartbeat_timeout: float
-
-
-@dataclass(frozen=True)
-class Report:
-    """News of one worker.
-
-    retrying  ssh failed before the start, and `detail` says how.
-    ready     It is waiting for the order to start.
-    exit      The command has ended, with the status in `detail`.
-    stopped   The command has ended, and was made to: by an order, a missing heartbeat or a shutdown.
-    left      The processes in `detail` survived SIGKILL.
-    end       The connection is over, and the worker has carried out its orders.
-    dropped   The connection is over, or was never made, and `detail` says why.
-    """
-
-    worker: JobWorker
-    kind: str
-    detail: str = ""
+    def __init__(self, message: str, *, final: bool = False) -> None:
+        super().__init__(message or "The connection closed.")
+        self.final = final
 
 
 class Connection:
-    """Runs on a thread of its own, which `Output` may block. Its last report is `end` or `dropped`."""
+    """One thread opens it and asks. Any thread may nudge or close it."""
 
     def __init__(
-        self,
-        worker: JobWorker,
-        line: Sequence[str],
-        program: Program,
-        output: Output,
-        report: Callable[[Report], None],
-        handshakes: threading.Semaphore,
+        self, worker: JobWorker, access: ssh.Access, silence: float, handshakes: threading.Semaphore
     ) -> None:
-        self._worker = worker
-        self._line = line
-        self._program = program
-        self._output = output
-        self._report = report
+        self.worker = worker
+        self._access = access
+        self._silence = silence
         self._handshakes = handshakes
-        self._mark = secrets.token_hex(16)
         self._process: subprocess.Popen[bytes] | None = None
-        self._lock = threading.Lock()
-        self._stopped = threading.Event()
-        self._ready = False
-        self._messages: list[str] = []  # what ssh said in its last try to connect
+        self._errors: IO[bytes] | None = None
+        self._is_open = False
+        self._writing = threading.RLock()
+        self._closed = threading.Event()
 
-    def open(self) -> None:
-        threading.Thread(target=self._run, name=self._worker.name, daemon=True).start()
+    def open(self, seconds: float, on_failure: Callable[[Dropped], None]) -> None:
+        """Keep trying for this long, unless `on_failure` raises or the connection is closed for good."""
+        deadline, failures = time.monotonic() + seconds, 0
+        while not self._is_open:
+            try:
+                with self._handshakes:
+                    self._log_in()
+            except Dropped as failure:
+                on_failure(failure)
+                pause = backoff(failures, _FIRST_PAUSE, _LONGEST_PAUSE) * random.uniform(0.5, 1)
+                if time.monotonic() + pause > deadline or self._closed.wait(pause):
+                    raise
+                failures += 1
 
-    def send(self, order: bytes) -> None:
-        """A failure is not raised: the connection's own thread reports it."""
-        with self._lock, contextlib.suppress(OSError, ValueError):
-            if self._process and self._process.stdin:
-                self._process.stdin.write(order)
+    def ask(self, make_order: Callable[[], Order]) -> tuple[Reply, bytes]:
+        """Return the reply and its part of the log. The order is made last, so that no nudge is newer."""
+        process = self._process
+        assert process
+        assert process.stdin
+        assert process.stdout
+        with contextlib.suppress(OSError, ValueError):
+            with self._writing:
+                write_all(process.stdin.fileno(), self._encode(make_order()))
+            reply: Reply = json.loads(process.stdout.readline())
+            data = process.stdout.read(reply.get("size", 0))
+            if "error" in reply:
+                self._release()
+                raise Dropped(f"It says: {reply['error']}.", final=True)
+            if len(data) == reply.get("size", 0):
+                return reply, data
+        raise Dropped(self._release()[1])
 
-    def stop(self) -> None:
-        """Have the worker stop its job, or give up connecting to it."""
-        self._stopped.set()
-        if not self._ready:
-            self.close()
-            return
-        with self._lock:
-            if self._process and self._process.stdin:
-                self._process.stdin.close()
+    def nudge(self, order: Order) -> None:
+        """Send an order that gets no reply, and ends the wait for one. It is skipped rather than block."""
+        if self._writing.acquire(timeout=0.05):
+            try:
+                if self._is_open and self._process and self._process.stdin:
+                    line = self._encode(order | {"nudge": True})
+                    assert len(line) <= select.PIPE_BUF  # so all of it is written, or none
+                    with contextlib.suppress(OSError):
+                        os.write(self._process.stdin.fileno(), line)
+            finally:
+                self._writing.release()
 
     def close(self) -> None:
-        """End ssh. The worker then stops its job by itself, unless it was told that the job is done."""
-        self._stopped.set()
-        with self._lock:
-            if self._process:
-                self._process.terminate()  # ssh passes this on to its ProxyCommand
+        self._closed.set()
+        if process := self._process:
+            process.terminate()  # ssh passes this on to its ProxyCommand
 
     @property
-    def last_words(self) -> str:
-        return " ".join(filter(None, self._messages[-3:]))
+    def is_closed(self) -> bool:
+        return self._closed.is_set()
 
-    def _run(self) -> None:
-        ended = False
+    def _encode(self, order: Order) -> bytes:
+        return encode(order | {"address": self.worker.internal_address})
+
+    def _log_in(self) -> None:
+        if self.is_closed:
+            raise Dropped("")
         try:
-            blocks = self._connect()
-            ended = blocks is not None and self._follow(blocks)
-        except OSError as error:
-            self._messages = [f"Cannot run ssh ({error.strerror}). Check the limits on files and processes."]
-        finally:
-            self._release()
-            self._tell("end" if ended else "dropped", self.last_words)
-
-    def _connect(self) -> _Blocks | None:
-        """Try until the worker is ready, and return what it writes from then on."""
-        failures = 0
-        while True:
-            with self._handshakes:
-                if blocks := self._handshake():
-                    return blocks
-            wrong_key = "Host key verification failed" in self.last_words
-            if self._release() != ssh.FAILED or wrong_key:
-                return None
-            self._tell("retrying", self.last_words)
-            self._stopped.wait(backoff(failures, _FIRST_PAUSE, _LONGEST_PAUSE) * random.uniform(0.5, 1))
-            failures += 1
-
-    def _handshake(self) -> _Blocks | None:
-        with self._lock:
-            if self._stopped.is_set():
-                return None
-            pipe = subprocess.PIPE
+            line = self._access.line(self.worker, _COMMAND, self._silence)
+            self._errors = tempfile.TemporaryFile()  # noqa: SIM115
             # In a session of its own, ssh outlives a Ctrl-C and can confirm that the job has stopped.
             self._process = process = subprocess.Popen(
-                self._line, bufsize=0, stdin=pipe, stdout=pipe, stderr=pipe, start_new_session=True
+                line,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=self._errors,
+                start_new_session=True,
             )
+        except OSError as error:
+            raise Dropped(
+                f"Cannot run ssh ({error.strerror}). Check the limits on files and processes."
+            ) from None
+        except DiscoveryError as error:
+            raise Dropped(str(error), final=True) from None
         assert process.stdin
-        with contextlib.suppress(BrokenPipeError):
-            process.stdin.write(self._script())
-        blocks, said = _read_blocks(process), b""
-        for _, block in blocks:
-            if f"{self._mark} ready".encode() in block:
-                self._ready, self._messages = True, []
-                self._tell("ready")
-                return blocks
-            said = said[-_LONGEST_REPORT:] + block
-            self._messages = [each.strip() for each in said.decode(errors="replace").splitlines()]
-        return None
-
-    def _follow(self, blocks: _Blocks) -> bool:
-        """Return whether the worker reported its end."""
-        report = re.compile(rf"{self._mark} (\w+) ?([\d ]*)\n".encode())
-        open_streams = {STDOUT, STDERR}
-        for stream, block in blocks:
-            start = 0
-            for found in report.finditer(block):
-                self._output.write(self._worker, stream, block[start : found.start()])
-                start = found.end()
-                if found[1] == b"end":
-                    open_streams.discard(stream)
-                    if not open_streams:
-                        self._close_soon()
-                else:
-                    self._tell(found[1].decode(), found[2].decode())
-            self._output.write(self._worker, stream, block[start:])
-        return not open_streams
-
-    def _close_soon(self) -> None:
-        """A `tee` of the job's may have more to write, and a daemon may keep ssh open for ever."""
-        timer = threading.Timer(_LAST_OUTPUT_SECONDS, self.close)
-        timer.daemon = True
-        timer.start()
-
-    def _release(self) -> int | None:
-        """Make sure that ssh has ended, and return its status."""
-        with self._lock:
-            process, self._process = self._process, None
-        if process is None:
-            return None
-        with process:
+        assert process.stdout
+        if self.is_closed:
             process.terminate()
-        return process.returncode
+        os.set_blocking(process.stdin.fileno(), False)
+        with contextlib.suppress(BrokenPipeError):
+            write_all(process.stdin.fileno(), _program())
+        self._is_open = any(each.endswith(HELLO) for each in process.stdout)
+        if not self._is_open:
+            raise self._explain(*self._release())
 
-    def _script(self) -> bytes:
-        program = self._program
-        settings = {
-            "mark": self._mark,
-            "tag": 2**40 + secrets.randbits(40),
-            "grace": math.ceil(program.grace),
-            "silence": math.ceil(program.heartbeat_timeout),
-        }
-        assignments = " ".join(f"{name}={value}" for name, value in settings.items())
-        variables = frameworks.shell(self._worker.variables)
-        return os.fsencode(f"{variables}set -- {shlex.join(program.command)}\n{assignments}\n{_SCRIPT}")
+    def _explain(self, status: int, said: str) -> Dropped:
+        if status == ssh.FAILED:
+            failure = self._access.explain(self.worker, said)
+            return Dropped(failure.message, final=failure.final)
+        fix = " Install python3 on it, 3.8 or later." if status == _NO_COMMAND else ""
+        return Dropped(said + fix, final=status > 0)
 
-    def _tell(self, kind: str, detail: str = "") -> None:
-        self._report(Report(self._worker, kind, detail))
+    def _release(self) -> tuple[int, str]:
+        """Make sure that ssh has ended, and return its status and its last words."""
+        with self._writing:
+            process, self._process, self._is_open = self._process, None, False
+        assert process
+        assert self._errors
+        with self._errors as errors:
+            with contextlib.suppress(BrokenPipeError), process:
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    process.wait(1)
+                process.terminate()
+            errors.seek(max(errors.seek(0, os.SEEK_END) - 8192, 0))
+            lines = filter(None, map(str.strip, errors.read().decode(errors="replace").splitlines()))
+        return process.returncode, " ".join(list(lines)[-3:])
 
 
-def _read_blocks(process: subprocess.Popen[bytes]) -> _Blocks:
-    """Yield whole lines with their stream, until both close. A carriage return ends a progress bar's line."""
-    assert process.stdout
-    assert process.stderr
-    rest = {STDOUT: b"", STDERR: b""}
-    with selectors.DefaultSelector() as selector:
-        selector.register(process.stdout, selectors.EVENT_READ, STDOUT)
-        selector.register(process.stderr, selectors.EVENT_READ, STDERR)
-        while selector.get_map():
-            for key, _ in selector.select():
-                new = os.read(key.fd, 65536)
-                data = rest[key.data] + new
-                end = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
-                if not new:
-                    selector.unregister(key.fileobj)
-                    end = len(data)
-                elif len(data) - end > _LONGEST_LINE + _LONGEST_REPORT:  # so that no report is cut in two
-                    end += _LONGEST_LINE
-                rest[key.data] = data[end:]
-                if end:
-                    yield key.data, data[:end]
+def connections_to(workers: Sequence[JobWorker], access: ssh.Access, silence: float) -> list[Connection]:
+    """Return connections that are not open yet."""
+    _allow_files(_FILES_PER_WORKER * len(workers))
+    handshakes = threading.Semaphore(_HANDSHAKES)
+    return [Connection(worker, access, silence, handshakes) for worker in workers]
+
+
+def give_up_if_final(failure: Dropped) -> None:
+    if failure.final:
+        raise failure
+
+
+@functools.cache
+def _program() -> bytes:
+    folder = Path(__file__).with_name("worker")
+    sources = [(name, (folder / f"{name}.py").read_text("utf-8")) for name in _MODULES]
+    return f"exec({_LOADER.format(sources=sources)!a})\n".encode()
+
+
+def _allow_files(count: int) -> None:
+    """The usual soft limits, 256 and 1,024, are too low for a large TPU."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = count + 256 if hard == resource.RLIM_INFINITY else min(count + 256, hard)
+    if soft != resource.RLIM_INFINITY and soft < wanted:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

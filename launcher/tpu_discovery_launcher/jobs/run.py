@@ -1,116 +1,157 @@
-"""Runs a job to its end: one attempt on each TPU that has its name, until one is not lost."""
+"""Runs a job to its end: one run after another, on each TPU that has its name, as `outcomes` decides."""
 
-import threading
-import time
-from dataclasses import dataclass
-from pathlib import Path
+import contextlib
+import getpass
+import math
+import secrets
+import socket
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
-from tpu_discovery import DiscoveryError
-from tpu_discovery._jobs import FoundJob, JobFinder, LaunchSettings
-from tpu_discovery._rules import terminal
+from tpu_discovery import Gone, InvalidRequest, NotReady
+from tpu_discovery._jobs import FoundJob, JobFinder, JobWorker, LaunchSettings
+from tpu_discovery._rules import signals, terminal
+from tpu_discovery._rules.backoff import backoff
+from tpu_discovery._rules.frameworks import check_rank
+from tpu_discovery_service.fleet.tpu import BY_GOOGLE
 
-from ..provision.lost import note_lost
-from .attempt import Attempt, Outcome, WorkerFailure
-from .cause import LossCause, LossCheck, ReplacementLost, SuccessorCheck
-from .connection import Program
-from .restarts import Restarts, describe_failure, run_on_loss
+from . import piped_input
+from .attempt import Attempt, Outcome, Watching
+from .connection import SILENCE, connections_to
+from .farewell import report_end, say_if_billed
+from .follower import RunId
+from .health import HealthWatch
+from .outcomes import Policy, Step
+from .recovery import JobOver, Recovery
 from .ssh import Ssh
+from .start import Launch
+from .worker.messages import Spec
 
-_LOST = 5  # the exit code of Gone
+_FIRST_PAUSE, _LONGEST_PAUSE = 1.0, 60.0  # before a retry
 
 
 @dataclass(frozen=True, kw_only=True)
 class RunPlan:
-    program: Program
+    command: Sequence[str]
     settings: LaunchSettings | None
+    ranks: Sequence[int] | None
     ssh: Ssh
-    log_dir: Path | None
-    wait: float | None
-    """For the first TPU, and for each successor. None is no wait for the first, and no limit for the rest."""
+    watching: Watching
+    policy: Policy
     on_loss: str | None
     max_restarts: int
-    """0 if the job ends with its first TPU."""
+    time_limit: float | None
+    wait: float | None
+    """For a TPU, and for a turn on it. None is no wait at first, and no limit at a restart."""
 
 
 def run_job(finder: JobFinder, plan: RunPlan) -> int:
-    """Return the exit status. Raise Interrupted if a signal comes while `--on-loss` runs."""
-    job = finder.find(plan.wait)
-    if plan.max_restarts:
-        finder = finder.in_same_project()
-    restarts = Restarts(plan.max_restarts)
-    lost: list[str | None] = []
-    here = finder
-    while True:
-        began = time.monotonic()
-        check = LossCheck(finder, [*lost, job.generation], plan.wait, place=here if plan.on_loss else None)
-        outcome = _attempt(job, plan)
-        if outcome.signal:
-            return 128 + outcome.signal
-        if not (outcome.loss or outcome.failure):
-            return 0
-        loss = outcome.loss or check.find_stop()
-        if loss is None:
-            assert outcome.failure
-            terminal.tell(f"error: {outcome.failure.message} {_describe_tpu(here, outcome.failure)}")
-            return outcome.failure.status
-        news = _describe_loss(loss, advise=not (plan.max_restarts or plan.on_loss))
-        if not plan.max_restarts:
-            return _end_after_loss(news, plan.on_loss, check)
-        if outcome.loss:  # a TPU that was only stopped may come back with its generation
-            lost.append(job.generation)
-        restarts.begin(news, time.monotonic() - began, plan.on_loss, check)
-        here, job = _await_successor(finder, plan, lost, restarts, check)
-
-
-def _attempt(job: FoundJob, plan: RunPlan) -> Outcome:
-    over = threading.Event()
-    watch = job.watch(over)
+    """Return the exit status."""
+    job = _Job(finder, plan)
     try:
-        return Attempt(job.workers(plan.settings), plan.program, watch).run(plan.ssh, plan.log_dir)
+        with signals.handled(signals.ending(), _interrupt):
+            return job.run()
+    except signals.Interrupted as interruption:
+        return interruption.exit_code
+    except JobOver as over:
+        return over.status
     finally:
-        over.set()
+        if job.place:
+            say_if_billed(job.place)
 
 
-def _await_successor(
-    finder: JobFinder, plan: RunPlan, lost: list[str | None], restarts: Restarts, check: LossCheck
-) -> tuple[JobFinder, FoundJob]:
-    """Return a finder that tells the new TPU from a namesake in another zone, and that TPU."""
-    while True:
-        here = finder.within(zone=check.new_zone)
-        on_its_way = SuccessorCheck(lost, made=bool(check.new_zone)) if plan.on_loss else None
+def choose(workers: Sequence[JobWorker], ranks: Sequence[int] | None) -> list[JobWorker]:
+    for rank in ranks or ():
+        check_rank(rank, len(workers))
+    return [workers[rank] for rank in sorted(set(ranks))] if ranks else list(workers)
+
+
+def _interrupt(number: int) -> None:
+    raise signals.Interrupted(number)
+
+
+class _Job:
+    def __init__(self, finder: JobFinder, plan: RunPlan) -> None:
+        self.place: JobFinder | None = None  # where its last TPU is
+        self._finder = finder
+        self._plan = plan
+        self._policy = plan.policy
+        self._next = RunId(secrets.token_hex(5), 1)
+        self._recovery = Recovery(finder, plan.policy, plan.on_loss, plan.max_restarts, plan.wait)
+
+    def run(self) -> int:
+        found = self._find_first()
+        while True:
+            self.place = self._finder.within(project=found.project, zone=found.zone)
+            self._recovery.settle(found.zone, found.generation)
+            with contextlib.closing(HealthWatch(found, self._finder)) as health:
+                outcome = self._run_on(found, health)
+            if outcome.step in (Step.WATCH, Step.EXIT) or outcome.signal:
+                return report_end(self._finder.name, outcome, health)
+            found = self._recovery.after_loss(health.loss, health.words)
+
+    def _find_first(self) -> FoundJob:
+        """With --restart, a TPU that Google has taken already is lost like any other."""
         try:
-            return here, here.await_successor(lost, plan.wait, on_its_way)
-        except ReplacementLost:
-            restarts.begin("The new TPU was lost before the job could start on it.", 0, plan.on_loss, check)
+            return self._finder.find(self._plan.wait)
+        except (Gone, NotReady) as error:
+            taken = error.problem.get("ending") in BY_GOOGLE
+            if not (self._policy.restart and (taken or error.code == "unhealthy")):
+                raise
+            generation = str(error.problem.get("generation"))
+            self._recovery.settle(self._finder.describe()["zone"], generation)
+            return self._recovery.after_loss(error) if taken else self._recovery.await_tpu()
+
+    def _run_on(self, found: FoundJob, health: HealthWatch) -> Outcome:
+        """Run the job on this TPU until it is over, or needs another."""
+        plan, everyone = self._plan, found.workers(self._plan.settings)
+        workers = choose(everyone, plan.ranks)
+        if plan.settings and len(workers) < len(everyone):
+            raise InvalidRequest("A framework's job needs every worker. Leave out --worker or --framework.")
+        heartbeat = plan.watching.heartbeat_timeout or math.inf
+        silence = heartbeat if plan.watching.plain else min(SILENCE, heartbeat / 2)
+        access, connect_timeout = plan.ssh.access(found), plan.watching.connect_timeout
+        while True:
+            attempt = Attempt(self._next, health, self._policy, plan.watching)
+            launch = self._launch(workers, connect_timeout)
+            outcome = attempt.run(connections_to(workers, access, silence), launch)
+            if outcome.started is not None:
+                self._recovery.note_run(outcome.started, plan.time_limit)
+                self._next, connect_timeout = replace(self._next, run=self._next.run + 1), math.inf
+            if outcome.signal or not outcome.end or outcome.step not in (Step.RETRY, Step.RESTART):
+                return outcome
+            if outcome.step is Step.RETRY:
+                self._retry(outcome.end.message)
+            else:
+                self._recovery.count_restart(f"{outcome.end.message} The TPU is well again.")
+
+    def _retry(self, news: str) -> None:
+        limit, left = self._plan.policy.retries_left, self._policy.retries_left
+        self._policy = replace(self._policy, retries_left=left - 1)
+        pause = backoff(limit - left, _FIRST_PAUSE, _LONGEST_PAUSE)
+        terminal.tell(f"{news} Retry {limit - left + 1} of {limit}, in {pause:g} s.")
+        self._recovery.sleep(pause)
+
+    def _launch(self, workers: Sequence[JobWorker], connect_timeout: float) -> Launch:
+        plan, watching = self._plan, self._plan.watching
+        spec: Spec = {
+            "command": list(plan.command),
+            "variables": {},
+            "plain": watching.plain,
+            "has_input": watching.plain and not plan.policy.retries_left and piped_input.is_piped(),
+            "grace": watching.grace,
+            "heartbeat_timeout": watching.heartbeat_timeout,
+            "started_by": _local_user(),
+            "ranks": list(plan.ranks) if plan.ranks else None,
+            "keep_going": watching.keep_going,
+        }
+        specs = {each.name: spec | {"variables": dict(each.variables)} for each in workers}
+        turn_timeout = plan.wait or (math.inf if self._next.run > 1 else 0)
+        return Launch(specs, connect_timeout, turn_timeout, plan.time_limit, self._recovery.deadline)
 
 
-def _end_after_loss(news: str, on_loss: str | None, check: LossCheck) -> int:
-    runs = on_loss and check.unless_deleted(news) is not LossCause.REPLACED
-    terminal.tell(f"error: {news}")
-    if on_loss and runs:
-        with note_lost(check.listed) as note:
-            if status := run_on_loss(on_loss, note.variables):
-                terminal.warn(describe_failure(status))
-    return _LOST
-
-
-def _describe_loss(loss: DiscoveryError, *, advise: bool) -> str:
-    """Leave out the service's advice when restarting."""
-    if advise:
-        return f"The job has lost its TPU. {loss}"
-    state = loss.problem.get("state") if loss.code in ("gone", "not_ready") else None
-    return f"The job has lost its TPU ({state or loss.code})."
-
-
-def _describe_tpu(finder: JobFinder, failure: WorkerFailure) -> str:
-    """Say how the TPU is after a failure that no loss explains."""
-    unknown = "Whether the TPU was lost is not known."
+def _local_user() -> str:
     try:
-        now = finder.describe()
-    except DiscoveryError as error:
-        return f"{unknown} {error}"
-    if now.stale:
-        return f"{unknown} The last listing is {now.age:g} s old."
-    if now["status"] == "ready":
-        return f"The TPU is still ready{', so the program failed' if failure.of_program else ''}."
-    return f"The TPU is {now['status']} ({now['state']})."
+        return f"{getpass.getuser()}@{socket.gethostname()}"
+    except (KeyError, OSError):
+        return socket.gethostname()

@@ -87,7 +87,9 @@ class Creation:
 
     def _free_the_name(self) -> None:
         plan = self._plan
-        dead = namesakes.check(self._api, self._waiter, plan.refs, plan.names, replace=plan.replace)
+        dead = namesakes.check(
+            self._api, self._waiter, plan.refs, plan.names, replace=plan.replace, lost=plan.lost
+        )
         if plan.replace and plan.lost and plan.lost.is_among(plan.refs):
             namesakes.require_lost(dead, plan.lost)
         self._lost = tuple(each.lost for each in dead if each.lost)

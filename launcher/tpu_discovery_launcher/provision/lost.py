@@ -11,7 +11,9 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from .resources import Ref, Resource
+from tpu_discovery_service.fleet.tpu import Selection
+
+from .resources import Phase, Ref, Resource
 
 _VARIABLE = "TPU_DISCOVERY_LOST_FILE"
 
@@ -22,6 +24,8 @@ class LostTpu:
     project: str = ""
     zone: str = ""
     name: str = ""
+    unwell_uid: str = ""
+    """Set if Google has not ended it, but `run` has given up waiting for its repair."""
 
     @property
     def variables(self) -> dict[str, str]:
@@ -34,6 +38,10 @@ class LostTpu:
     def is_among(self, refs: Iterable[Ref]) -> bool:
         return (self.project, self.zone, self.name) in ((ref.project, ref.zone, ref.name) for ref in refs)
 
+    def is_beyond_repair(self, found: Resource) -> bool:
+        unwell = found.phase in (Phase.UNHEALTHY, Phase.PENDING) and bool(found.tpus)
+        return unwell and Selection(self.name, found.tpus).uid == self.unwell_uid
+
     def forget_if_among(self, deleted: Iterable[Resource]) -> None:
         if any(each.ref.zone == self.zone and self.name in (each.ref.name, *each.names) for each in deleted):
             self.path.unlink(missing_ok=True)
@@ -41,7 +49,7 @@ class LostTpu:
 
 @contextmanager
 def note_lost(place: Sequence[str]) -> Iterator[LostTpu]:
-    """`place` is a project, a zone and a name, or is empty if nothing is listed."""
+    """`place` is a project, a zone, a name and perhaps an `unwell_uid`. It is empty if nothing is listed."""
     with tempfile.TemporaryDirectory(prefix="tpu-discovery-") as folder:
         note = LostTpu(Path(folder, "lost"), *place)
         note.path.write_text(" ".join(place))
@@ -51,6 +59,6 @@ def note_lost(place: Sequence[str]) -> Iterator[LostTpu]:
 def read_lost() -> LostTpu | None:
     with suppress(KeyError, OSError, ValueError):
         path = Path(os.environ[_VARIABLE])
-        project, zone, name = path.read_text().split()
-        return LostTpu(path, project, zone, name)
+        project, zone, name, *rest = path.read_text().split()
+        return LostTpu(path, project, zone, name, *rest[:1])
     return None

@@ -11,7 +11,13 @@ from .waiting import Waiter
 
 
 def check(
-    api: Api, waiter: Waiter, refs: Sequence[Ref], names: Sequence[str], *, replace: bool
+    api: Api,
+    waiter: Waiter,
+    refs: Sequence[Ref],
+    names: Sequence[str],
+    *,
+    replace: bool,
+    lost: LostTpu | None,
 ) -> list[Resource]:
     """Return what must be deleted to free the names in every zone, or raise InvalidRequest."""
     dead = []
@@ -20,7 +26,10 @@ def check(
         waiter.progress.step(f"checking that project {ref.project} has no {ref.name} in {ref.zone}")
         wanted = {ref.name, *names}
         for found in _find_settled(api, waiter, ref, wanted):
-            gone = is_namesake(found, ref.name) and (found.ended or found.phase is Phase.VANISHING)
+            given_up = lost is not None and lost.is_beyond_repair(found)
+            gone = is_namesake(found, ref.name) and (
+                found.ended or found.phase is Phase.VANISHING or given_up
+            )
             if gone and replace:
                 dead.append(found)
             elif tpu := next((tpu for tpu in found.tpus if tpu.name in wanted), None):

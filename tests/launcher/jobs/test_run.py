@@ -1,41 +1,15 @@
 """What `run` and `ssh` do, with the worker's part on this machine. tests/interop has them with real sshd."""
 
 import os
+import re
 import signal
-from pathlib import Path
 
 import pytest
 
+from tests.launcher.jobs.rig import TRAIN, A, B, C, survivors
 from tests.running import COMMAND, eventually
-from tests.service.rig import PROJECT, ZONE, node_name
+from tests.service.rig import PROJECT, ZONE
 from tpu_discovery._cli import main
-
-A, B, C = "127.0.0.4", "127.0.0.2", "127.0.0.3"
-TRAIN = node_name("train")
-# It leaves a process in a session of its own, and runs until its host has a file with a status in it.
-JOB = """
-setsid sleep 600 &
-echo $$ $! >pids
-trap 'echo saved; exit' TERM
-echo running
-until [ -s status ]; do sleep 0.05; done
-kill $!
-exit $(cat status)
-"""
-
-
-def start_job(cluster, *flags, workers=1):
-    return cluster.start("run", "train", *flags, "--", "sh", "-c", JOB).says("running", workers)
-
-
-def survivors(*homes):
-    def is_alive(pid):
-        try:
-            return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
-        except OSError:
-            return False
-
-    return [pid for home in homes for pid in (home / "pids").read_text().split() if is_alive(pid)]
 
 
 def test_each_worker_gets_its_variables_and_its_lines_are_prefixed_and_logged(cluster, tmp_path):
@@ -45,7 +19,13 @@ def test_each_worker_gets_its_variables_and_its_lines_are_prefixed_and_logged(cl
     run = cluster.start("run", "train", *flags, "--", "sh", "-c", script, "sh", "a  'b' $c é").ends()
     assert run.lines == [f"train-w0: {A} 0 {A}:9 a  'b' $c é", f"train-w1: {B} 1 {A}:9 a  'b' $c é"]
     assert {"train-w0: oops", "train-w1: oops"} < set(run.errors.splitlines())
-    assert sorted((tmp_path / "logs/train-w1.log").read_text().splitlines())[1:] == ["oops"]
+    assert re.fullmatch(
+        r"--- 20\S+Z started\n(.* é\noops|oops\n.* é)\n--- 20\S+Z ended: finished, status 0\n",
+        (tmp_path / "logs/train-w1.log").read_text(),
+    )
+    assert (
+        f"train is still billed, until you run `tpu-discovery delete train --project {PROJECT} " in run.errors
+    )
 
 
 def test_ssh_dials_external_addresses_and_the_job_falls_back_to_internal_ones(cluster):
@@ -59,7 +39,7 @@ def test_ssh_dials_external_addresses_and_the_job_falls_back_to_internal_ones(cl
 
 def test_one_slice_of_a_group_runs_alone_as_the_service_says(cluster):
     request = f"projects/{PROJECT}/locations/{ZONE}/queuedResources/big"
-    cluster.home(B).mkdir()
+    cluster.boot(B)
     cluster.cloud.queue(request, node_count=2, addresses=[A, B], state="ACTIVE")
     run = cluster.start("run", "big-1", "--framework", "jax", "--", "env").ends()
     served = cluster.service.get("/tpus/big-1/env?framework=jax&rank=0").json
@@ -69,7 +49,7 @@ def test_one_slice_of_a_group_runs_alone_as_the_service_says(cluster):
 
 def test_the_first_failure_gives_the_status_stops_the_rest_and_is_not_restarted(cluster):
     homes = cluster.create(A, B)
-    run = start_job(cluster, "--restart", "--on-loss", "echo asking", workers=2)
+    run = cluster.start_job("--restart", "--on-loss", "echo asking", workers=2)
     (homes[1] / "status").write_text("3")
     assert run.ends(3).lines == ["train-w0: running", "train-w0: saved", "train-w1: running"]
     assert "error: train-w1 failed first, with status 3. The TPU is still ready, so the program" in run.errors
@@ -78,15 +58,15 @@ def test_the_first_failure_gives_the_status_stops_the_rest_and_is_not_restarted(
 
 def test_ctrl_c_stops_the_job_everywhere_before_run_exits(cluster):
     homes = cluster.create(A, B)
-    run = start_job(cluster, "--restart", "--grace", "1h30m", workers=2)
+    run = cluster.start_job("--restart", "--grace", "1h30m", workers=2)
     os.killpg(run.process.pid, signal.SIGINT)  # as a terminal does
     assert {"train-w0: saved", "train-w1: saved"} < set(run.ends(130).lines)
     assert (survivors(*homes), "by force after 5400 s" in run.errors) == ([], True)
 
 
-def test_workers_stop_the_job_when_run_is_killed(cluster):
+def test_workers_stop_a_plain_command_when_run_is_killed(cluster):
     homes = cluster.create(A)
-    run = start_job(cluster)
+    run = cluster.start_job()
     assert len(survivors(*homes)) == 2
     run.process.kill()
     eventually(lambda: not survivors(*homes))
@@ -94,18 +74,18 @@ def test_workers_stop_the_job_when_run_is_killed(cluster):
 
 def test_no_worker_starts_until_a_late_one_is_up(cluster):
     early, late = cluster.create(A, B)
-    late.rmdir()
+    (late / "down").touch()
     run = cluster.start("run", "train", "--", "sh", "-c", "echo once >>runs").says("Connection refused")
     eventually((early / "logins").exists)
     assert not (early / "runs").exists()
-    late.mkdir()
+    (late / "down").unlink()
     run.ends()
     assert [(home / "runs").read_text() for home in (early, late)] == ["once\n"] * 2
 
 
 def test_a_preemption_stops_the_job_and_runs_the_users_command(cluster):
     homes = cluster.create(A, B)
-    run = start_job(cluster, "--on-loss", "echo told $((1 + 1))", workers=2)
+    run = cluster.start_job("--on-loss", "echo told $((1 + 1))", workers=2)
     cluster.cloud.preempt(TRAIN)
     assert run.ends(5).errors.endswith("error: The job has lost its TPU (PREEMPTED).\ntold 2\n")
     assert survivors(*homes) == []
@@ -113,7 +93,7 @@ def test_a_preemption_stops_the_job_and_runs_the_users_command(cluster):
 
 def test_on_loss_does_not_run_for_a_tpu_that_a_person_deletes(cluster):
     cluster.create(A)
-    run = start_job(cluster, "--restart", "--on-loss", "echo asking")
+    run = cluster.start_job("--restart", "--on-loss", "echo asking")
     cluster.cloud.update(TRAIN, state="DELETING")
     assert run.ends(5).errors.endswith("It was deleted or stopped, so --on-loss is not run.\n")
     assert "asking" not in run.errors
@@ -121,7 +101,7 @@ def test_on_loss_does_not_run_for_a_tpu_that_a_person_deletes(cluster):
 
 def test_restart_runs_the_job_to_its_end_on_the_next_tpu(cluster):
     (old,) = cluster.create(A)
-    run = start_job(cluster, "--restart")
+    run = cluster.start_job("--restart")
     cluster.cloud.preempt(TRAIN)
     run.says("waiting for a new TPU")
     homes = cluster.create(B, C)
@@ -134,7 +114,7 @@ def test_restart_runs_the_job_to_its_end_on_the_next_tpu(cluster):
 
 def test_on_loss_runs_before_each_restart_up_to_the_limit(cluster):
     cluster.create(A)
-    run = start_job(cluster, "--restart", "--max-restarts", 1, "--on-loss", "echo asking")
+    run = cluster.start_job("--restart", "--max-restarts", 1, "--on-loss", "echo asking")
     cluster.cloud.preempt(TRAIN)
     run.says("waiting for a new TPU")
     homes = cluster.create(B)
@@ -155,7 +135,7 @@ def test_a_failed_on_loss_command_is_tried_again_only_if_it_found_no_capacity(
     cluster, command, words, status
 ):
     cluster.create(A)
-    run = start_job(cluster, "--restart", "--on-loss", command)
+    run = cluster.start_job("--restart", "--on-loss", command)
     cluster.cloud.preempt(TRAIN)
     run.says(words)
     assert (run.process.wait(60) if status else run.process.poll()) == status
@@ -164,7 +144,7 @@ def test_a_failed_on_loss_command_is_tried_again_only_if_it_found_no_capacity(
 def test_an_interrupted_on_loss_command_gets_to_finish(cluster):
     cluster.create(A)
     create = "sh -c 'trap \"echo withdrawn; exit\" TERM; echo creating; sleep 600 & wait'; echo next"
-    run = start_job(cluster, "--restart", "--on-loss", create)
+    run = cluster.start_job("--restart", "--on-loss", create)
     cluster.cloud.preempt(TRAIN)
     run.says("creating").process.terminate()
     assert run.ends(143).errors.endswith("withdrawn\n")
@@ -195,6 +175,13 @@ def test_bad_input_is_refused_before_any_login(cluster, capsys):
         ("run train --connect-timeout 1d1s -- true", 2, "--connect-timeout is 86401"),
         ("run train --heartbeat-timeout 0.5s -- true", 2, "--heartbeat-timeout is 0.5"),
         ("run train --log-dir /dev/null/logs -- true", 2, "Check --log-dir"),
+        ("run train --detach --restart -- true", 2, "--restart needs `run` to keep watching"),
+        ("run train --detach --stall-limit 1h -- true", 2, "--stall-limit needs"),
+        ("run train --retries -1 -- true", 2, "--retries is -1"),
+        ("run train --time-limit 0 -- true", 2, "--time-limit is 0"),
+        ("run train --worker 0,1 -- true", 2, "Give 0 to 0"),
+        ("run train --worker first -- true", 2, "--worker"),
+        ("logs train --worker 1", 2, "Give 0 to 0"),
         ("ssh train --worker 1", 2, "Give 0 to 0"),
     ]:
         assert (main(line.split()), words in capsys.readouterr().err) == (status, True), line

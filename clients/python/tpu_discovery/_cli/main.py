@@ -31,7 +31,18 @@ BUILT_IN = (
     *("events", "report", "whoami", "env", "exec", "node-pools", "targets", "doctor", "completion"),
 )
 _PLUGIN_GROUP = "tpu_discovery.commands"
-_IN_THE_FULL_PACKAGE = ("serve", "emulator", "create", "delete", "run", "ssh")
+_IN_THE_FULL_PACKAGE = (
+    "serve",
+    "emulator",
+    "create",
+    "delete",
+    "run",
+    "ssh",
+    "ps",
+    "logs",
+    "attach",
+    "cancel",
+)
 
 _EXIT_CODES = (
     (InvalidRequest, 2),

@@ -79,7 +79,7 @@ def tpu_table(tpus: Sequence[_Members]) -> list[str]:
     places = {head: key for head, key in _PLACE_COLUMNS.items() if len({_cell(t.get(key)) for t in tpus}) > 1}
     rows = [{**tpu, "age": _age(tpu.get("created")), "notice": ", ".join(_notices(tpu))} for tpu in tpus]
     notice = {"NOTICE": "notice"} if any(row["notice"] for row in rows) else {}
-    return _table({**_TPU_COLUMNS, **places, **notice, "LABELS": "labels"}, rows)
+    return table({**_TPU_COLUMNS, **places, **notice, "LABELS": "labels"}, rows)
 
 
 def member_lines(members: _Members) -> list[str]:
@@ -93,18 +93,18 @@ def description_lines(tpu: _Members) -> list[str]:
     notices = {"maintenance": _window(tpu), "ends_at": ends_at and f"{ends_at}, {_when(ends_at)}"}
     lines = member_lines({**tpu, **notices, "workers": None, "symptoms": None})
     if symptoms:
-        lines += ["", *_table(_SYMPTOM_COLUMNS, symptoms)]
+        lines += ["", *table(_SYMPTOM_COLUMNS, symptoms)]
     if workers:
         # A Compute Engine slice has instances, and may have no ranks. Other slices are the reverse.
         unused = {key for key in ("rank", "worker", "instance") if all(w.get(key) is None for w in workers)}
         columns = {head: key for head, key in _WORKER_COLUMNS.items() if key not in unused}
-        lines += ["", *_table(columns, workers)]
+        lines += ["", *table(columns, workers)]
     return lines
 
 
 def pool_table(pools: Sequence[_Members]) -> list[str]:
     several = len({_cell(pool.get("cluster")) for pool in pools}) > 1
-    return _table({**_POOL_COLUMNS, **({"CLUSTER": "cluster"} if several else {})}, pools)
+    return table({**_POOL_COLUMNS, **({"CLUSTER": "cluster"} if several else {})}, pools)
 
 
 def pool_lines(pool: _Members) -> list[str]:
@@ -191,7 +191,7 @@ def _taint(toleration: _Members) -> str:
     return f"{toleration.get('key')}{f'={value}' if value else ''}{f':{effect}' if effect else ''}"
 
 
-def _table(columns: Mapping[str, str], items: Sequence[_Members]) -> list[str]:
+def table(columns: Mapping[str, str], items: Sequence[_Members]) -> list[str]:
     rows = _pad([list(columns), *([_cell(item.get(key)) for key in columns.values()] for item in items)])
     status = list(columns).index("STATUS") if "STATUS" in columns else None
     return [_line(row, status) for row in rows]

@@ -80,6 +80,8 @@ def tell(message: str) -> None:
     kind, colon, rest = message.partition(":")  # such as "error" or "warning"
     try:
         _write(sys.stderr, [marked("tpu-discovery: ", kind, colon + rest)])
+    except BlockingIOError:  # whoever shares it has made it non-blocking, and it is full
+        os.set_blocking(sys.stderr.fileno(), True)
     except OSError:
         _discard(sys.stderr)
 
@@ -113,6 +115,9 @@ class Progress:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         self._over.set()
         with self._lock:
             self._erase()

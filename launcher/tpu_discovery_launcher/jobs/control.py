@@ -1,0 +1,215 @@
+"""`ps`, `logs`, `attach` and `cancel`: what is done to a job that some other command started."""
+
+import contextlib
+import signal
+import threading
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from tpu_discovery import Denied, NotFound
+from tpu_discovery._jobs import FoundJob, JobFinder
+from tpu_discovery._rules import terminal
+
+from .attempt import Attempt, Watching
+from .connection import SILENCE, Connection, Dropped, connections_to, give_up_if_final
+from .endings import count, describe_chip_holder, describe_job, some
+from .farewell import report_end, say_if_billed
+from .follower import Follower, RunId
+from .health import HealthWatch
+from .outcomes import Policy, Step
+from .output import Output
+from .recovery import describe_loss
+from .run import choose
+from .ssh import FAILED, Ssh
+from .worker.messages import JobState, Order, Reply
+
+_HELD, _LOST = 4, 5
+
+
+@dataclass(frozen=True)
+class Answer:
+    """One worker's. If it could not be reached, the reply is empty."""
+
+    rank: int
+    connection: Connection
+    reply: Reply
+    failure: Dropped | None = None
+
+    @property
+    def name(self) -> str:
+        return self.connection.worker.name
+
+
+class Workers:
+    """The workers of a TPU, which may be unhealthy and still answer."""
+
+    def __init__(
+        self,
+        finder: JobFinder,
+        ssh: Ssh,
+        wait: float | None,
+        connect_timeout: float,
+        ranks: Sequence[int] | None = None,
+    ) -> None:
+        self.finder = finder
+        self.connect_timeout = connect_timeout
+        self.found: FoundJob = finder.allowing_unhealthy().find(wait)
+        everyone = self.found.workers()
+        connections = connections_to(choose(everyone, ranks), ssh.access(self.found), SILENCE)
+        self._connections = dict(zip(sorted(set(ranks or range(len(everyone)))), connections, strict=True))
+
+    @contextlib.contextmanager
+    def asked(self, order: Order) -> Iterator[list[Answer]]:
+        """Send the order to every worker. The connections last as long as the block."""
+
+        def ask(rank: int) -> Answer:
+            connection = self._connections[rank]
+            try:
+                connection.open(self.connect_timeout, give_up_if_final)
+                return Answer(rank, connection, connection.ask(lambda: order)[0])
+            except Dropped as failure:
+                return Answer(rank, connection, {}, failure)
+
+        with ThreadPoolExecutor(len(self._connections)) as pool, contextlib.ExitStack() as stack:
+            for connection in self._connections.values():
+                stack.callback(connection.close)
+            yield list(pool.map(ask, self._connections))
+
+
+def report_unreached(answers: Sequence[Answer]) -> int:
+    """Return the exit status."""
+    unreached = [each for each in answers if each.failure]
+    if unreached:
+        names = some([each.name for each in unreached])
+        terminal.tell(f"error: Cannot reach {names}. {unreached[0].failure}")
+    return FAILED if unreached else 0
+
+
+def show_logs(workers: Workers, *, follow: bool, timestamps: bool) -> int:
+    with workers.asked({"want": "status"}) as everyone:
+        if not (job := _own_job(workers.finder.name, everyone)):
+            return report_unreached(everyone)
+        answers = _taking_part(everyone, job)
+        news, closed = threading.Event(), threading.Event()
+        with Output(
+            [each.connection.worker for each in answers], closed.set, timestamps=timestamps, marks=True
+        ) as output:
+            run = RunId(job["id"], job["run"])
+            followers = [
+                Follower(each.connection, run, output, news.set, offset=0, watcher=False) for each in answers
+            ]
+            if follow:
+                status = _follow_logs(workers, followers, news, closed)
+            else:
+                pairs = zip(answers, followers, strict=True)
+                status = report_unreached([_read_log(*pair, output, closed) for pair in pairs])
+        return 128 + signal.SIGPIPE if closed.is_set() else status
+
+
+def _read_log(answer: Answer, follower: Follower, output: Output, closed: threading.Event) -> Answer:
+    try:
+        while not (answer.failure or closed.is_set()) and follower.exchange():
+            pass
+    except Dropped as failure:
+        return replace(answer, failure=failure)
+    finally:
+        output.finish(answer.name)
+    return answer
+
+
+def _follow_logs(
+    workers: Workers, followers: Sequence[Follower], news: threading.Event, closed: threading.Event
+) -> int:
+    for each in followers:
+        each.start()
+    told = set()
+    with contextlib.closing(HealthWatch(workers.found, workers.finder)) as health:
+        while not (closed.is_set() or health.loss or all(each.drained for each in followers)):
+            news.wait(0.25)
+            news.clear()
+            if (first := next((each for each in followers if each.failure), None)) and first.name not in told:
+                told.add(first.name)
+                terminal.tell(f"Reconnecting to {first.name}. {first.failure}")
+        if health.loss:
+            terminal.tell(f"error: {describe_loss(health.loss)}")
+        return _LOST if health.loss else 0
+
+
+def attach(workers: Workers, log_dir: Path | None, *, timestamps: bool) -> int:
+    name = workers.finder.name
+    with workers.asked({"want": "status"}) as everyone:
+        if not (job := _own_job(name, everyone)):
+            return report_unreached(everyone)
+        answers = _taking_part(everyone, job)
+        if any((state := each.reply.get("job")) and state["phase"] != "ended" for each in answers):
+            terminal.tell(f"Attached to {describe_job(job)}")
+            terminal.tell("Ctrl-C stops the job. To watch it without that risk, use `logs --follow`.")
+        watching = Watching(
+            connect_timeout=workers.connect_timeout,
+            log_dir=log_dir,
+            timestamps=timestamps,
+            grace=job["grace"],
+            keep_going=job["keep_going"],
+            heartbeat_timeout=job["heartbeat_timeout"],
+        )
+        with contextlib.closing(HealthWatch(workers.found, workers.finder)) as health:
+            attempt = Attempt(RunId(job["id"], job["run"]), health, Policy(), watching)
+            outcome = attempt.run([each.connection for each in answers])
+    if outcome.step is Step.EXIT_LOST and not outcome.signal:
+        terminal.tell(f"error: {describe_loss(health.loss, health.words)}")
+        status = _LOST
+    else:
+        status = report_end(name, outcome, health)
+    say_if_billed(workers.finder.within(project=workers.found.project, zone=workers.found.zone))
+    return status
+
+
+def _own_job(name: str, answers: Sequence[Answer]) -> JobState | None:
+    """Return the account's running or last job, or None if that is not known for want of a worker."""
+    own = [job for each in answers if (job := each.reply.get("job"))]
+    other = next((job for each in answers if (job := each.reply.get("holder"))), None)
+    job = max(own, key=lambda job: (job["phase"] != "ended", job["started"]), default=None)
+    if other and not job:
+        raise Denied(f"You have no job on {name}. Only its own account can read {describe_job(other)}")
+    if other and job and job["phase"] == "ended":
+        terminal.tell(f"This is your last job. {name} now runs {describe_job(other)}")
+    if not job and not any(each.failure for each in answers):
+        raise NotFound(
+            f"You have run no job on {name}. Start one with `run --detach`, --framework or --restart."
+        )
+    return job
+
+
+def _taking_part(answers: Sequence[Answer], job: JobState) -> list[Answer]:
+    return [each for each in answers if job["ranks"] is None or each.rank in job["ranks"]]
+
+
+def cancel(workers: Workers, *, everything: bool, grace: float) -> int:
+    name = workers.finder.name
+    with workers.asked({"want": "cancel", "all": everything, "grace": grace}) as answers:
+        stopped = [job for each in answers if (job := each.reply.get("job"))]
+        for job in {each["id"]: each for each in stopped}.values():
+            where = count(sum(each["id"] == job["id"] for each in stopped))
+            terminal.tell(f"On {where}, stopped {describe_job(job)}")
+        status, sudo = 0, "That takes sudo with no password, on the worker."
+        for each in answers:
+            left = each.reply.get("left", [])
+            for process in each.reply.get("chips", ()):
+                outcome = "It could not be stopped." if process["pid"] in left else "It is stopped."
+                terminal.tell(f"{describe_chip_holder(each.name, process)}. {outcome}")
+            if left:
+                terminal.tell(
+                    f"error: Processes {some([*map(str, left)])} on {each.name} could not be ended. {sudo}"
+                )
+                status = 1
+        if other := next((job for each in answers if (job := each.reply.get("holder"))), None):
+            fix = f"It could not be stopped. {sudo}" if everything else "To stop it too, add --all."
+            terminal.tell(f"error: {name} is held by {describe_job(other)}. {fix}")
+            status = _HELD
+        elif not stopped and not any(each.failure for each in answers):
+            terminal.tell(f"No job was running on {name}.")
+        status = report_unreached(answers) or status
+    say_if_billed(workers.finder.within(project=workers.found.project, zone=workers.found.zone))
+    return status

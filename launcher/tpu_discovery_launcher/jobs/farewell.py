@@ -1,0 +1,57 @@
+"""What `run` and `attach` say last: how the job ended, and that its TPU is still billed."""
+
+import shlex
+
+from tpu_discovery import Description, DiscoveryError, Gone, NotFound
+from tpu_discovery._jobs import JobFinder
+from tpu_discovery._rules import terminal
+
+from .attempt import Outcome
+from .health import HealthWatch
+from .outcomes import Ending, Health
+
+_NOT_BILLED = ("STOPPED", "STOPPING")
+
+
+def report_end(name: str, outcome: Outcome, health: HealthWatch) -> int:
+    """Return the exit status."""
+    end = outcome.end
+    if end is None:
+        verbs = "`tpu-discovery logs`, `attach`, `ps` and `cancel`"
+        terminal.tell(f"The job runs on {name}, unwatched. See {verbs}.")
+    if outcome.signal:
+        return 128 + outcome.signal
+    if end and end.status:
+        terminal.tell(f"error: {end.message}{_describe_tpu(end.ending, health)}")
+    return end.status if end else 0
+
+
+def _describe_tpu(ending: Ending, health: HealthWatch) -> str:
+    if ending in (Ending.CANCELLED, Ending.TIME_UP, Ending.HELD, Ending.LOST):
+        return ""
+    if health.health is Health.HEALTHY and health.was_unwell:
+        return " The TPU was not well, and has recovered. With --restart, the job would have run again."
+    if health.health is Health.HEALTHY:
+        return f" The TPU is still ready{', so the program failed' * (ending is Ending.FAILED)}."
+    if health.health is Health.UNWELL:
+        return f" The TPU is {health.words}."
+    return f" Whether the TPU was lost is not known. {health.words}".rstrip()
+
+
+def say_if_billed(place: JobFinder) -> None:
+    try:
+        tpu = place.describe()
+    except DiscoveryError as error:
+        if not isinstance(error, (NotFound, Gone)):
+            terminal.tell(f"{place.name} cannot be checked, and may still be billed.")
+        return
+    if tpu["status"] != "gone" and tpu["state"] not in _NOT_BILLED:
+        terminal.tell(f"{place.name} is still billed{_how_to_delete(tpu)}.")
+
+
+def _how_to_delete(tpu: Description) -> str:
+    if not (tpu["source"] == "cloud-tpu" and tpu["project"] and tpu["zone"]):
+        return ", until you delete it"
+    names = (tpu.get("group") or tpu["name"]).split(",")
+    line = ["tpu-discovery", "delete", *names, "--project", tpu["project"], "--zone", tpu["zone"]]
+    return f", until you run `{shlex.join(line)}`"

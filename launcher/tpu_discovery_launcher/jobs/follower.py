@@ -1,0 +1,194 @@
+"""Keeps one worker's part of a run as it is wanted, through dropped connections, and shows its output."""
+
+import base64
+import math
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from .connection import Connection, Dropped
+from .outcomes import Ending
+from .output import Output
+from .worker.messages import JobState, Order, Reply, Spec, Want
+from .worker.store import RUN_OFFSET
+
+_PAUSE = 1.0  # between orders that were refused, and before a host that was shutting down is dialled again
+
+
+@dataclass(frozen=True)
+class RunId:
+    job: str
+    run: int
+
+
+class Follower:
+    """`follow` runs on a thread of its own, which `Output` may block. Other threads read the attributes."""
+
+    def __init__(
+        self,
+        connection: Connection,
+        run: RunId,
+        output: Output,
+        on_news: Callable[[], None],
+        *,
+        spec: Spec | None = None,
+        offset: int | None = None,
+        watcher: bool = True,
+    ) -> None:
+        """Without `spec` it follows a run that has started. `offset` defaults to the start of that run."""
+        self.connection = connection
+        self.name = connection.worker.name
+        self.state: JobState | None = None
+        self.holder: JobState | None = None
+        self.failure: Dropped | None = None  # why it is out of touch
+        self.out_of_touch_since: float | None = time.monotonic()
+        self.rebooted_at = -math.inf
+        self.quiet = self.quiet_since = 0.0
+        self.left: list[int] = []
+        self.has_started = spec is None
+        self.cancelled = self.drained = False
+        self.shows_output = True
+        self._output = output
+        self._on_news = on_news
+        self._spec = spec
+        self._plain = bool(spec and spec["plain"])
+        self._offset = run.run * RUN_OFFSET if offset is None else offset
+        self._wanted: Order = {"job": run.job, "run": run.run, "watcher": watcher}
+        self._wanted["want"] = "nothing" if spec else "follow"
+        self._sent: Order = {}
+        self._answered: Want | None = None
+        self._changed = threading.Event()
+        self._boot: str | None = None
+        self._lost: Ending | None = None  # how it ended, if the worker cannot say
+        self._wants_input: bool | None = False  # None once it takes no more
+        self._input: bytes | None = None
+        self._input_taken = threading.Event()
+
+    @property
+    def want(self) -> Want:
+        return self._wanted["want"]
+
+    @property
+    def is_answered(self) -> bool:
+        """Whether the attributes reflect what is wanted now."""
+        return self._answered == self.want
+
+    @property
+    def ending(self) -> Ending | None:
+        if self._lost or not (self.state and self.state["ending"]):
+            return self._lost
+        return Ending(self.state["ending"])
+
+    @property
+    def is_over(self) -> bool:
+        """Whether the worker has confirmed that its part has ended."""
+        return self.is_answered and (self.state is None or self.state["phase"] == "ended")
+
+    def set_want(self, want: Want, details: Order | None = None) -> None:
+        if want != self.want:
+            self._wanted = self._wanted | (details or {}) | {"want": want}
+            self._changed.set()
+            self.nudge()
+
+    def nudge(self) -> None:
+        """Send a heartbeat, and ask for news."""
+        self.connection.nudge(self._wanted)
+
+    def feed(self, data: bytes) -> bool:
+        """Pass on input, or its end if it is empty. Return False if the program takes no more."""
+        self._input_taken.clear()
+        self._input = data
+        self.nudge()
+        while self._wants_input is not None and not self._input_taken.wait(0.25):
+            pass
+        return self._wants_input is not None
+
+    def start(self) -> None:
+        threading.Thread(target=self.follow, name=self.name, daemon=True).start()
+
+    def follow(self) -> None:
+        while not self.connection.is_closed:
+            try:
+                self.connection.open(math.inf, self._note_failure)
+                while True:
+                    self.exchange()
+            except Dropped as failure:
+                self._note_failure(failure)
+                if failure.final or self.ending is Ending.INTERRUPTED:
+                    time.sleep(_PAUSE)
+
+    def exchange(self) -> bool:
+        """Send one order, and take in its reply. Return whether more of the log is waiting."""
+        self._changed.clear()
+        reply, log = self.connection.ask(self._make_order)
+        before = self._news()
+        self._note(reply, self._sent["want"])
+        if self._news() != before:
+            self._on_news()
+        if log:
+            self._show(reply["offset"], log)
+        more = reply.get("more", False)
+        if self.is_over and self.shows_output and not (more or self.drained) and self.has_started:
+            self._output.finish(self.name)
+            self.drained = True
+            self._on_news()
+        if self._sent["want"] == "nothing" or self.holder:
+            self._changed.wait(_PAUSE if self.holder else None)
+        return more
+
+    def close(self) -> None:
+        self.connection.close()
+        self._wants_input = None
+        self._changed.set()
+
+    def _make_order(self) -> Order:
+        order = self._wanted | {"offset": self._offset if self.shows_output else None}
+        order["wait"] = order["want"] == self._answered and not self._is_due()
+        if self._spec and not self.has_started and order["want"] in ("claim", "start"):
+            order["spec"] = self._spec
+        if self._wants_input and self._input is not None:
+            order["input"], self._input = base64.b64encode(self._input).decode(), None
+            self._input_taken.set()
+        self._sent = order
+        return order
+
+    def _is_due(self) -> bool:
+        """Return whether the next reply is needed at once, to confirm that the log has no more."""
+        return self.is_over and self.has_started and self.shows_output and not self.drained
+
+    def _note(self, reply: Reply, want: Want) -> None:
+        state = reply.get("job")
+        if self._boot not in (None, reply["boot"]):
+            self.rebooted_at = time.monotonic()
+        if state is None and self.has_started and not self.ending:
+            self._lost = Ending.INTERRUPTED
+        elif state is None:
+            self._lost = self.ending
+        self.has_started |= bool(state and state["phase"] != "claimed")
+        self.state, self.holder, self._boot = state, reply.get("holder"), reply["boot"]
+        self.cancelled |= reply.get("cancelled", False)
+        self.left = reply.get("left") or (state["left"] if state else [])
+        self.quiet = reply.get("quiet", 0)
+        self.quiet_since = time.monotonic() - self.quiet
+        if self.has_started and self._wants_input is not None:
+            self._wants_input = reply.get("wants_input")
+        self._answered, self.failure, self.out_of_touch_since = want, None, None
+
+    def _note_failure(self, failure: Dropped) -> None:
+        if self._plain and self.want in ("start", "stop") and not self.drained:
+            # It may have started, so it is not sent again.
+            self._lost, self._wants_input, self.has_started = Ending.DROPPED, None, True
+        self._answered, self.failure = None, failure
+        self.out_of_touch_since = self.out_of_touch_since or time.monotonic()
+        self._on_news()
+
+    def _news(self) -> object:
+        return self.state, self.holder, self.cancelled, self._answered
+
+    def _show(self, offset: int, log: bytes) -> None:
+        same_run = offset // RUN_OFFSET == self._offset // RUN_OFFSET
+        if missed := offset - self._offset if same_run else offset % RUN_OFFSET:
+            self._output.note_gap(self.name, missed)
+        self._output.show(self.name, log)
+        self._offset = offset + len(log)

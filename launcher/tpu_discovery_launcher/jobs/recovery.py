@@ -1,0 +1,227 @@
+"""What follows a loss: the user's `--on-loss` command, the wait for a new TPU, and the limits on restarts."""
+
+import contextlib
+import math
+import os
+import subprocess
+import sys
+import time
+
+from tpu_discovery import DiscoveryError, Gone
+from tpu_discovery._jobs import FoundJob, JobFinder
+from tpu_discovery._rules import signals, terminal
+from tpu_discovery._rules.backoff import backoff
+from tpu_discovery_service.fleet import tpu
+
+from ..provision.lost import note_lost
+from .cause import LossCause, LossCheck, ReplacementLost, SuccessorCheck
+from .endings import End
+from .outcomes import Ending, Health, Observed, Policy, Step, decide
+from .whereabouts import Whereabouts
+
+_FIRST_PAUSE, _LONGEST_PAUSE = 10.0, 300.0
+_STEADY = 600.0  # a job that ran this long is restarted at once
+_TRY_AGAIN = (5, 6)  # how `create` exits when no zone delivers, and when Google's API is down
+_NAME_TAKEN = 2
+
+# What each cause means for the job, and why it ends the job if it does.
+_CAUSES = {
+    LossCause.GOOGLE: (Health.TAKEN, ""),
+    LossCause.ABSENT: (Health.TAKEN, ""),
+    LossCause.REPLACED: (Health.REPLACED, ""),
+    LossCause.PERSON: (Health.DELETED, " It was deleted or stopped, so --on-loss is not run."),
+    LossCause.UNKNOWN: (
+        Health.DELETED,
+        " It is not known whether a person deleted it, so --on-loss is not run.",
+    ),
+}
+
+
+class JobOver(Exception):
+    """The job ends with this status, and the user has been told why."""
+
+    def __init__(self, status: int) -> None:
+        super().__init__(status)
+        self.status = status
+
+
+class _Moved(Exception):
+    """The name is to be looked for elsewhere."""
+
+
+class Recovery:
+    def __init__(
+        self, finder: JobFinder, policy: Policy, on_loss: str | None, max_restarts: int, wait: float | None
+    ) -> None:
+        self.deadline = math.inf
+        """Of --time-limit, on the monotonic clock."""
+        self._finder = finder
+        self._policy = policy
+        self._on_loss = on_loss
+        self._limit = max_restarts
+        self._wait = wait
+        self._used = 0
+        self._in_a_row = 0  # restarts since the job last ran steadily
+        self._lost: list[str | None] = []
+        self._whereabouts: Whereabouts | None = None
+
+    def settle(self, zone: str | None, generation: str | None) -> None:
+        """Call this while the job's TPU is listed, each time that it has a new one."""
+        policy, self._generation = self._policy, generation
+        if self._whereabouts is None:
+            finder = self._finder.in_same_project(zone) if policy.restart else self._finder
+            self._whereabouts = Whereabouts(finder)
+        if policy.restart:
+            self._whereabouts.settle(zone)
+        place = self._whereabouts.within(zone) if policy.on_loss else None
+        self._check = LossCheck(self._whereabouts, [*self._lost, generation], self._wait, place=place)
+
+    def note_run(self, started: float, time_limit: float | None) -> None:
+        """Call this after each run. The time limit counts from the start of the first."""
+        self.deadline = min(self.deadline, started + (time_limit or math.inf))
+        if time.monotonic() - started >= _STEADY:
+            self._in_a_row = 0
+
+    def after_loss(self, loss: DiscoveryError | None, ill_health: str = "") -> FoundJob:
+        """Return the next TPU, or raise Gone if there will be none. With no `loss`, it is beyond repair."""
+        if loss is None:
+            self._check.give_up_on_repair()
+        elif isinstance(loss, Gone) or loss.problem.get("ending") != tpu.Ending.STOPPED:
+            self._lost.append(self._generation)  # any other may come back with its generation
+        self._replace(describe_loss(loss, ill_health, advise=not (self._policy.restart or self._on_loss)))
+        return self.await_tpu()
+
+    def await_tpu(self) -> FoundJob:
+        deadline = time.monotonic() + (math.inf if self._wait is None else self._wait)
+        while True:
+            try:
+                return self._await_one(deadline)
+            except ReplacementLost as lost:
+                if lost.beyond_repair:
+                    self._check.give_up_on_repair()
+                self._replace("The new TPU was lost before the job could start on it.")
+
+    def count_restart(self, news: str) -> None:
+        if self._used == self._limit:
+            raise Gone(f"{news} No restart is left, of {self._limit}. Raise --max-restarts to allow more.")
+        self._used += 1
+        pause = backoff(self._in_a_row - 1, _FIRST_PAUSE, _LONGEST_PAUSE) if self._in_a_row else 0
+        self._in_a_row += 1
+        when = f", in {pause:g} s" if pause else ""
+        terminal.tell(f"{news} Restart {self._used} of {self._limit}{when}.")
+        self.sleep(pause)
+
+    def sleep(self, seconds: float) -> None:
+        """End the job, rather than pause past the job's time limit."""
+        if time.monotonic() + seconds >= self.deadline:
+            end = End.of(Ending.TIME_UP)
+            terminal.tell(f"error: {end.message}")
+            raise JobOver(end.status)
+        time.sleep(seconds)
+
+    def _replace(self, news: str) -> None:
+        """Return once there is a new TPU to wait for. Raise Gone if there will be none."""
+        step, check = self._decide(news), self._check
+        if not self._policy.restart:
+            terminal.tell(f"error: {news}")
+            status, _ = self._run_on_loss()
+            if status:
+                terminal.warn(_describe_failure(status))
+            raise JobOver(End.of(Ending.LOST).status)
+        while True:
+            self.count_restart(news)
+            if step is Step.AWAIT_TPU or self._decide(news) is Step.AWAIT_TPU:  # the pause can be minutes
+                return
+            status, removed = self._run_on_loss()
+            if not status:
+                check.after_success()
+                return
+            news = _describe_failure(status)
+            if check.after_failure(removed=removed, refused=status == _NAME_TAKEN) is LossCause.REPLACED:
+                terminal.warn(f"{news} But the name has a TPU again, so the job goes on there.")
+                return
+            if status not in _TRY_AGAIN:
+                raise Gone(f"{news} The job stays stopped.")
+
+    def _decide(self, news: str) -> Step:
+        """Return ON_LOSS or AWAIT_TPU, or raise Gone."""
+        step, why = decide(self._policy, Observed(ending=Ending.LOST, health=Health.LOST)), ""
+        if step is Step.ASK_WHO:
+            health, why = _CAUSES[self._check.find_cause()]
+            step = decide(self._policy, Observed(ending=Ending.LOST, health=health))
+        if step is Step.EXIT_LOST:
+            raise Gone(news + why)
+        return step
+
+    def _run_on_loss(self) -> tuple[int, bool]:
+        """Return its status, and whether it removed the lost TPU."""
+        assert self._on_loss
+        with note_lost(self._check.listed) as note:
+            return _run_shell(self._on_loss, note.variables), note.forgotten
+
+    def _await_one(self, deadline: float) -> FoundJob:
+        whereabouts, zone = self._whereabouts, self._check.new_zone
+        assert whereabouts
+        on_its_way = SuccessorCheck(self._lost, self._policy.repair_timeout, made=bool(zone))
+
+        def look() -> JobFinder:
+            return whereabouts.within(zone) if zone else whereabouts.finder()
+
+        def check(error: DiscoveryError) -> None:
+            self.sleep(0)
+            if look() != here:
+                raise _Moved
+            if self._on_loss:
+                on_its_way(error)
+
+        while True:
+            here = look()
+            with contextlib.suppress(_Moved):
+                found = here.await_successor(self._lost, deadline, check)
+                if zone or not whereabouts.has_stranger_in(found.zone):
+                    return found
+
+
+def describe_loss(loss: DiscoveryError | None, ill_health: str = "", *, advise: bool = True) -> str:
+    """Leave out the service's advice when restarting."""
+    if loss is None:
+        return f"The job has lost its TPU, which stayed {ill_health} for all of --repair-timeout."
+    if advise:
+        return f"The job has lost its TPU. {loss}"
+    state = loss.problem.get("state") if loss.code in ("gone", "not_ready") else None
+    return f"The job has lost its TPU ({state or loss.code})."
+
+
+def _run_shell(command: str, variables: dict[str, str]) -> int:
+    """Run the user's shell command to its end, and return its status.
+
+    It may be creating a TPU. So a signal is passed on, and raises Interrupted only once the command has had
+    the time to say what exists.
+    """
+    received: list[int] = []
+
+    def forward(number: int) -> None:
+        received.append(number)
+        with contextlib.suppress(NameError, ProcessLookupError):
+            os.killpg(process.pid, number)
+
+    # With a trap, the shell waits for its current command before it exits.
+    script = f"trap exit HUP INT TERM\n{command}"
+    with signals.handled(signals.ending(), forward):
+        process = subprocess.Popen(
+            script,
+            shell=True,
+            stdin=subprocess.DEVNULL,
+            stdout=sys.stderr,
+            start_new_session=True,
+            env=os.environ | variables,
+        )
+        while process.poll() is None:
+            time.sleep(0.05)  # Python runs a signal's handler only when this thread wakes
+    if received:
+        raise signals.Interrupted(received[0])
+    return process.returncode
+
+
+def _describe_failure(status: int) -> str:
+    return f"The --on-loss command failed, with status {status}."

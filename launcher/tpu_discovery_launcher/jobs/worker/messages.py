@@ -1,0 +1,87 @@
+"""What a watcher and a worker say to each other. Only type checkers and the watcher load this.
+
+The watcher sends an Order as a line of JSON. The worker answers with a Reply on one line, and then `size`
+bytes of its log. An order says what is wanted, not what to do next, so it is safe to send one again.
+"""
+
+from __future__ import annotations
+
+from typing import Literal, TypedDict
+
+Want = Literal["nothing", "claim", "start", "follow", "stop", "status", "cancel"]
+Phase = Literal["claimed", "running", "stopping", "ended"]
+
+
+class Spec(TypedDict):
+    """What a worker needs to run its part of a job. Times are in seconds."""
+
+    command: list[str]
+    variables: dict[str, str]
+    plain: bool  # it takes no hold, keeps no log on disk, and ends with its connection
+    has_input: bool
+    grace: float
+    heartbeat_timeout: float | None
+    started_by: str
+    ranks: list[int] | None  # None if it runs on every worker
+    keep_going: bool
+
+
+class JobState(TypedDict):
+    """One run of a job on one worker. Any account may read it while it runs, so it has no variables."""
+
+    id: str
+    run: int  # counts from 1, through retries and restarts
+    owner: str
+    started_by: str
+    command: list[str]  # cut short if it is long
+    ranks: list[int] | None
+    keep_going: bool
+    grace: float
+    heartbeat_timeout: float | None
+    phase: Phase
+    started: float
+    ended: float | None  # when the ending became known
+    ending: str | None  # a value of `outcomes.Ending`
+    status: int | None  # the program's own
+    job_status: int | None  # the whole job's, if a watcher stopped it
+    busy: list[Process]  # other processes that held a chip at its start, or when it failed
+    left: list[int]  # processes that could not be ended
+
+
+class Process(TypedDict):
+    pid: int
+    user: str
+    command: str
+
+
+class Order(TypedDict, total=False):
+    want: Want
+    address: str  # the worker's internal one
+    job: str
+    run: int
+    spec: Spec  # until the job is known to have started
+    offset: int | None  # where to read the log; None for no output
+    watcher: bool  # it counts as a heartbeat, and the job waits rather than outrun it
+    wait: bool  # hold the reply until there is news, or a nudge
+    nudge: bool  # it gets no reply of its own
+    time_limit: float | None  # with `start`
+    ending: str  # with `stop`
+    job_status: int
+    input: str  # in base64; empty at the end of input
+    all: bool  # with `cancel`
+    grace: float
+
+
+class Reply(TypedDict, total=False):
+    job: JobState | None
+    holder: JobState | None  # another job, which has the worker
+    cancelled: bool  # the job may not run again
+    boot: str  # changes when the worker restarts
+    offset: int
+    size: int
+    more: bool  # the log goes on after these bytes
+    quiet: float  # seconds since the job last printed
+    wants_input: bool | None  # None once the program takes no more
+    chips: list[Process]  # what holds a chip outside the job, or what `cancel` stopped for that
+    left: list[int]
+    error: str

@@ -1,0 +1,266 @@
+"""One ssh connection's end on the worker. It passes orders to a job's supervisor, or answers from the disk.
+
+A job's hold is an abstract socket that its supervisor listens on. Every account sees it, only one process can
+have it, and the kernel frees it when that process ends. So it needs no disk, and is never left behind.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import json
+import os
+import select
+import signal
+import socket
+import sys
+import time
+
+from . import processes
+from .store import Store
+from .supervisor import GIVE_WAY, Supervisor, encode, peer_of
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from .messages import JobState, Order, Reply
+
+HELLO = b"tpu-discovery is listening\n"  # a login may print other things first
+
+_ANSWER_SECONDS = 30.0
+
+
+class _Reader:
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+        self.buffer = bytearray()
+
+    def fileno(self) -> int:
+        return self._descriptor
+
+    def line(self) -> bytes:
+        while (end := self.buffer.find(b"\n")) < 0:
+            self._fill()
+        return self.take(end + 1)
+
+    def take(self, size: int) -> bytes:
+        while len(self.buffer) < size:
+            self._fill()
+        taken = bytes(self.buffer[:size])
+        del self.buffer[:size]
+        return taken
+
+    def _fill(self) -> None:
+        if not (data := os.read(self._descriptor, 1 << 20)):
+            raise EOFError
+        self.buffer += data
+
+
+class _Peer:
+    """A connection to a supervisor."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self.connection = connection
+        self.reader = _Reader(connection.fileno())
+
+
+class _Holder(_Peer):
+    """The supervisor that has the worker. Its process and account are the kernel's word, not its own."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(socket.socket(socket.AF_UNIX))
+        self.connection.connect(name)
+        self.pid, uid = peer_of(self.connection)
+        self.is_own = uid == os.geteuid()
+        if self.is_own:
+            os.kill(self.pid, signal.SIGCONT)
+        if not select.select([self.reader], [], [], _ANSWER_SECONDS)[0]:
+            raise TimeoutError(errno.ETIMEDOUT, f"process {self.pid} has this worker, and does not answer")
+        self.state: JobState = json.loads(self.reader.line())
+        self.state["owner"] = processes.user_name(uid)
+
+    @property
+    def has_ended(self) -> bool:
+        return self.state["phase"] == "ended"
+
+
+class Session:
+    def __init__(self, orders: _Reader, address: str) -> None:
+        self._orders = orders
+        self._address = address
+        self._store = Store(address)
+        # Containers on the host's network share abstract sockets, but not chips or processes.
+        self._hold = f"\0tpu-discovery/{os.stat('/proc/self/ns/pid').st_ino}/{address[:64]}"
+        self._supervisor: _Peer | None = None
+        self._has_started = False
+        self._last_state: object = None
+
+    def answer(self, order: Order) -> tuple[Reply, bytes]:
+        if order["want"] == "status":
+            return self._status(), b""
+        if order["want"] == "cancel":
+            return self._cancel(order), b""
+        if order["want"] == "nothing":
+            self._supervisor = None  # which gives up a claim
+            return {}, b""
+        if not self._supervisor and (holder := self._join(order)):
+            return {"holder": holder}, b""
+        reply, data = self._ask_supervisor(order) or self._read_disk(order)
+        job = reply["job"]
+        if order["want"] == "stop" and (job is None or job["phase"] == "ended"):
+            tag = processes.tag_of(self._address, order["job"], order["run"])
+            if not (job and job["left"]):
+                reply["left"] = processes.Stopping(tag, order["grace"]).wait()
+        return reply, data
+
+    def pass_on(self, order: Order) -> None:
+        if self._supervisor:
+            with contextlib.suppress(OSError):
+                self._supervisor.connection.sendall(encode(order))
+
+    def _join(self, order: Order) -> JobState | None:
+        """Connect to the run's supervisor, or start one if that is wanted. Return any job in the way."""
+        job, run = order["job"], order["run"]
+        while True:
+            holder = None if "spec" in order and order["spec"]["plain"] else self._holder()
+            same_job = holder and holder.is_own and holder.state["id"] == job
+            if holder and same_job and holder.state["run"] == run:
+                self._supervisor = holder
+                return None
+            over = self._has_started or self._store.is_cancelled(job) or self._store.load(job, run)
+            if over or "spec" not in order:
+                return None
+            if holder is None:
+                if self._start_supervisor(order):
+                    return None
+                time.sleep(processes.STEP_SECONDS)  # a rival has just taken the hold
+                continue
+            with contextlib.suppress(OSError):
+                if holder.has_ended:
+                    holder.connection.sendall(GIVE_WAY)
+                elif same_job:  # an earlier run, which its watcher could not reach to stop
+                    stop: Order = {"want": "stop", "nudge": True, "ending": "lost", "job_status": 5}
+                    holder.connection.sendall(encode(stop))
+            return holder.state
+
+    def _tag(self, job: JobState) -> int:
+        return processes.tag_of(self._address, job["id"], job["run"])
+
+    def _holder(self) -> _Holder | None:
+        try:
+            return _Holder(self._hold)
+        except (ConnectionError, EOFError, ProcessLookupError):
+            return None
+
+    def _start_supervisor(self, order: Order) -> bool:
+        with socket.socket(socket.AF_UNIX) as hold:
+            if not (plain := order["spec"]["plain"]):
+                try:
+                    hold.bind(self._hold)
+                except OSError as error:
+                    if error.errno == errno.EADDRINUSE:
+                        return False
+                    raise
+            ours, theirs = socket.socketpair()
+            with theirs:
+                if os.fork() == 0:
+                    ours.close()
+                    _supervise(order, None if plain else hold, theirs)
+        self._supervisor = _Peer(ours)
+        return True
+
+    def _ask_supervisor(self, order: Order) -> tuple[Reply, bytes] | None:
+        """Return None if there is none, or it has ended."""
+        if not (peer := self._supervisor):
+            return None
+        self.pass_on(order)
+        while self._orders.buffer or peer.reader not in select.select([self._orders, peer.reader], [], [])[0]:
+            self.pass_on(json.loads(self._orders.line()))
+        try:
+            reply: Reply = json.loads(peer.reader.line())
+            self._has_started |= bool(reply["job"] and reply["job"]["phase"] != "claimed")
+            return reply, peer.reader.take(reply["size"])
+        except (OSError, EOFError):
+            self._supervisor, order["wait"] = None, False
+            return None
+
+    def _read_disk(self, order: Order) -> tuple[Reply, bytes]:
+        job, offset = order["job"], order["offset"]
+        at, data, more = (0, b"", False) if offset is None else self._store.log(job).read(offset)
+        state = self._store.load(job, order["run"])
+        if order["wait"] and not data and state == self._last_state:
+            self._orders.line()  # a nudge
+        self._last_state = state
+        cancelled = self._store.is_cancelled(job)
+        return {"job": state, "cancelled": cancelled, "offset": at, "size": len(data), "more": more}, data
+
+    def _status(self) -> Reply:
+        holder = self._holder()
+        own = holder.state if holder and holder.is_own else self._store.latest()
+        other = holder.state if holder and not holder.is_own and not holder.has_ended else None
+        running = holder and not holder.has_ended
+        tag = self._tag(holder.state) if holder and running else None
+        return {"job": own, "holder": other, "chips": processes.chip_holders(outside=tag)}
+
+    def _cancel(self, order: Order) -> Reply:
+        reply: Reply = {"job": None, "holder": None, "chips": [], "left": []}
+        holder = self._holder()
+        last = holder.state if holder and holder.is_own else self._store.latest()
+        if last:
+            self._store.cancel(last["id"])
+        if holder:
+            allowed = (holder.is_own or order["all"]) and processes.send([holder.pid], signal.SIGUSR1)
+            if not holder.has_ended:
+                reply["job" if allowed else "holder"] = holder.state
+            if allowed:
+                reply["left"] += self._await_end(holder.state)
+        if last and not reply["left"]:
+            stopping = processes.Stopping(self._tag(last), last["grace"])
+            reply["job"] = reply["job"] or (last if stopping.left else None)
+            reply["left"] += stopping.wait()
+        if order["all"] and not reply["holder"]:
+            reply["chips"] = processes.chip_holders()
+            pids = [each["pid"] for each in reply["chips"]]
+            allowed = processes.send(pids, 0)
+            reply["left"] += processes.Stopping(None, order["grace"], pids).wait() if allowed else pids
+        return reply
+
+    def _await_end(self, state: JobState) -> list[int]:
+        """Return the job's processes that survive it."""
+        while (now := self._holder()) and not now.has_ended and now.state["id"] == state["id"]:
+            del now
+            time.sleep(processes.STEP_SECONDS)
+        return sorted(processes.find(self._tag(state)))
+
+
+def _supervise(order: Order, hold: socket.socket | None, creator: socket.socket) -> None:
+    """Run in a child of the session, and never return."""
+    try:
+        os.setsid()
+        nowhere = os.open(os.devnull, os.O_RDWR)
+        for stream in range(3):
+            os.dup2(nowhere, stream)
+        Supervisor(order, hold, creator).run()
+    finally:
+        os._exit(0)
+
+
+def main() -> None:
+    processes.set_title("tpu-discovery")
+    orders, output, boot = _Reader(0), sys.stdout.buffer, processes.boot_id()
+    session = None
+    output.write(HELLO)
+    with contextlib.suppress(EOFError, BrokenPipeError):
+        while True:
+            output.flush()
+            order: Order = json.loads(orders.line())
+            session = session or Session(orders, order["address"])
+            if order.get("nudge"):
+                session.pass_on(order)
+                continue
+            try:
+                reply, data = session.answer(order)
+            except OSError as error:
+                reply, data = {"error": str(error.strerror)}, b""
+            reply["boot"] = boot
+            output.write(encode(reply) + data)
+    os._exit(0)

@@ -1,0 +1,168 @@
+"""The slow and ugly ways in which a TPU goes, and what `run --restart` makes of each."""
+
+import shutil
+import signal
+
+import pytest
+
+from tests.launcher.jobs.rig import JOB, TRAIN, A, B, C, kill, processes_of, switch_off, switch_on
+from tests.running import COMMAND, eventually
+from tests.service.rig import PROJECT, ZONE
+
+RESTART = ("--restart", "--on-loss", "echo asking")
+ELSEWHERE = TRAIN.replace(ZONE, "europe-west4-a")
+REQUEST = TRAIN.replace("nodes", "queuedResources")
+
+
+def fall_ill(cluster):
+    cluster.cloud.update(TRAIN, health="UNHEALTHY_MAINTENANCE")
+
+
+def create(cluster, *flags):
+    cluster.cloud.set_addresses([B])
+    cluster.boot(B)
+    place = f"--project {PROJECT} --zone {ZONE} --api-endpoint {cluster.api_url}"
+    return (
+        f"{COMMAND} create train --replace {' '.join(flags)} {place} --accelerator-type v6e-4 --version base"
+    )
+
+
+@pytest.mark.parametrize("end", ["0", "134", "vanishes"])
+def test_however_the_job_ends_on_an_unwell_tpu_it_waits_for_the_preemption(cluster, end):
+    (home,) = cluster.create(A)
+    run = cluster.start_job(*RESTART, "--connect-timeout", 1)
+    fall_ill(cluster)
+    if end == "vanishes":
+        switch_off(home)
+    else:
+        (home / "status").write_text(end)
+    run.says("Out of touch" if end == "vanishes" else "The TPU is unhealthy (READY, UNHEALTHY_MAINTENANCE)")
+    cluster.cloud.preempt(TRAIN)
+    run.says("asking")
+    cluster.create(B)
+    run.says("running", 2)
+
+
+def test_a_program_that_saves_and_exits_just_before_the_tpu_turns_unwell_has_not_finished(cluster):
+    (home,) = cluster.create(A)
+    run = cluster.start_job(*RESTART, hasty=False)
+    kill((home / "pids").read_text().split(), signal.SIGTERM)
+    run.says("saved")
+    fall_ill(cluster)
+    run.says("Waiting up to 1800 s")
+
+
+@pytest.mark.parametrize("how", ["repair", "reboot", "new disk", "shutdown"])
+def test_the_job_runs_again_on_the_same_tpu_with_no_on_loss(cluster, how):
+    first, second = cluster.create(A, B)
+    run = cluster.start_job(*RESTART, workers=2)
+    if how == "repair":
+        fall_ill(cluster)
+        (first / "status").write_text("1")
+        run.says("Waiting up to")
+        cluster.cloud.update(TRAIN, health="HEALTHY")
+    elif how == "shutdown":
+        kill(sorted(processes_of(second)), signal.SIGTERM)
+    else:
+        switch_off(second)
+        (first / "status").write_text("1")  # its peer has gone
+        run.says("Out of touch")
+        if how == "new disk":
+            shutil.rmtree(second / ".local")
+        switch_on(second)
+    run.says("running", 4)
+    for home in (first, second):
+        (home / "status").write_text("0")
+    assert ("Restart 1 of 10" in run.ends().errors, "asking" in run.errors) == (True, False)
+
+
+def test_ill_health_alone_stops_no_job(cluster):
+    (home,) = cluster.create(A)
+    run = cluster.start_job(*RESTART, "--repair-timeout", 1)
+    cluster.cloud.update(TRAIN, health="TIMEOUT")
+    assert "running" in cluster.start("ps", "train").ends().output
+    cluster.cloud.update(TRAIN, health="HEALTHY")
+    (home / "status").write_text("0")
+    assert run.ends().lines == ["train-w0: running"]
+
+
+@pytest.mark.parametrize("preempted", [False, True])
+def test_a_failure_while_google_is_down_is_judged_once_it_is_back(cluster, preempted):
+    (home,) = cluster.create(A)
+    run = cluster.start_job(*RESTART)
+    cluster.cloud.fail(503)
+    (home / "status").write_text("3")
+    run.says("Waiting until the TPU can be checked")
+    if preempted:
+        cluster.cloud.preempt(TRAIN)
+    cluster.cloud.heal()
+    if preempted:
+        run.says("asking")
+    else:
+        assert "so the program failed" in run.ends(3).errors
+
+
+@pytest.mark.parametrize("queued", [(), ("--queued",)])
+def test_a_tpu_that_does_not_recover_is_replaced(cluster, queued):
+    home = cluster.boot(A)
+    if queued:
+        cluster.cloud.queue(REQUEST, addresses=[A], state="ACTIVE")
+    else:
+        cluster.cloud.create(TRAIN, addresses=[A])
+    run = cluster.start_job("--restart", "--on-loss", create(cluster, *queued), "--repair-timeout", 1)
+    fall_ill(cluster)
+    switch_off(home)
+    assert "for all of --repair-timeout" in run.says("running", 2).errors
+    assert (cluster.home(B) / "pids").exists()
+
+
+def test_a_tpu_that_is_taken_before_the_first_start_is_replaced(cluster):
+    cluster.create(A)
+    cluster.cloud.preempt(TRAIN)
+    run = cluster.start_job("--restart", "--on-loss", create(cluster))
+    assert "Restart 1 of 10" in run.errors
+
+
+def test_a_next_tpu_that_is_taken_before_it_is_ready_is_asked_for_again(cluster):
+    cluster.create(A)
+    run = cluster.start_job(*RESTART)
+    cluster.cloud.preempt(TRAIN)
+    run.says("waiting for a new TPU")
+    cluster.cloud.create(TRAIN, state="CREATING")
+    run.says("CREATING")
+    cluster.cloud.preempt(TRAIN)
+    run.says("Restart 2 of 10")
+
+
+@pytest.mark.parametrize("direct", [False, True])
+def test_the_next_tpu_may_be_in_another_zone_than_the_one_given(cluster, monkeypatch, direct):
+    cluster.create(A)
+    flags = ("--direct", "--project", PROJECT, "--api-endpoint", cluster.api_url, "--refresh", 0.2) * direct
+    if direct:
+        monkeypatch.delenv("TPU_DISCOVERY_URL")
+    run = cluster.start_job("--restart", "--zone", ZONE, *flags)
+    cluster.cloud.preempt(TRAIN)
+    run.says("waiting for a new TPU")
+    (cluster.boot(B) / "status").write_text("0")
+    cluster.cloud.create(ELSEWHERE, addresses=[B])
+    assert "--zone europe-west4-a`" in run.ends().errors
+
+
+def test_a_namesake_that_ran_beside_the_job_is_not_its_next_tpu(cluster):
+    cluster.create(A)
+    stranger = cluster.boot(C)
+    cluster.cloud.create(ELSEWHERE, addresses=[C])
+    run = cluster.start_job(*RESTART, "--zone", ZONE)
+    cluster.cloud.preempt(TRAIN)
+    run.says("asking").says("waiting for a new TPU")
+    cluster.create(B)
+    run.says("running", 2)
+    assert not (stranger / "logins").exists()
+
+
+def test_the_time_limit_holds_while_there_is_no_tpu(cluster):
+    (home,) = cluster.create(A)
+    run = cluster.start("run", "train", "--restart", "--time-limit", 2, "--", "sh", "-c", JOB)
+    eventually((home / "pids").exists)
+    cluster.cloud.preempt(TRAIN)
+    assert "--time-limit" in run.ends(124).errors
