@@ -163,6 +163,8 @@ class Attempt:
 
     def _note(self, end: End | None) -> None:
         """Take this for the run's end if it outranks the one known, and stop the workers."""
+        if end and end.ending is Ending.FAILED and self._is(Ending.FAILED):
+            self._end = end  # the worker that failed first may be the last to be heard
         if end is None or (self._end and self._end.rank <= end.rank):
             return
         if self._end is None:
