@@ -1,6 +1,9 @@
 """What every test shares: an environment from which nothing can reach Google."""
 
 import os
+import shlex
+import shutil
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -9,6 +12,7 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 _SCRUBBED = ("TPU_", "KUBE", "CLOUD_TPU_", "MEGASCALE_", "GOOGLE_", "GCLOUD_", "CLOUDSDK_")
+_PUBLIC_KEY = "ssh-ed25519 AAAAC3NzaC1lZDI1NTE5AAAAIAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAA"
 _CLOSED_PORT = "127.0.0.1:9"
 
 # Not in a fixture: google-auth reads these as it is imported, while the tests are collected.
@@ -24,7 +28,25 @@ def _closed_world(tmp_path_factory):
                 patch.delenv(name)
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("CLOUDSDK_CONFIG", str(tmp_path_factory.mktemp("gcloud")))
+        _hide_ssh_folder(patch, tmp_path_factory.mktemp("home"), tmp_path_factory.mktemp("bin"))
         yield
+
+
+def _hide_ssh_folder(patch, home, programs):
+    """Give the tests a home with its own .ssh. The rest is linked, since pip and git need their settings."""
+    for each in Path.home().glob("*"):
+        if each.name != ".ssh":
+            (home / each.name).symlink_to(each)
+    (home / ".ssh").mkdir()
+    # With these, `create` makes no key, and does the same in every test.
+    (home / ".ssh/google_compute_engine").touch(0o600)
+    (home / ".ssh/google_compute_engine.pub").write_text(_PUBLIC_KEY)
+    patch.setenv("HOME", str(home))
+    patch.delenv("SSH_AUTH_SOCK", raising=False)
+    if ssh := shutil.which("ssh"):  # it finds its config by the account's home, whatever HOME says
+        (programs / "ssh").write_text(f'#!/bin/sh\nexec {shlex.quote(ssh)} -F /dev/null "$@"\n')
+        (programs / "ssh").chmod(0o755)
+        patch.setenv("PATH", str(programs), prepend=os.pathsep)
 
 
 @pytest.fixture(autouse=True)

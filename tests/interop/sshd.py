@@ -33,9 +33,10 @@ class Host:
         self.home = folder / "home"
         self.home.mkdir(parents=True)
         (folder / "passwd").write_text(f"{USER}:x:1000:1000::{self.home}:{shell}\n")
+        self.host_key = new_key(folder / "key").with_suffix(".pub").read_text().split()[1]
         settings = [
             *(f"ListenAddress {address}:{port}" for address in addresses),
-            f"HostKey {new_key(folder / 'key')}",
+            f"HostKey {folder / 'key'}",
             f"AuthorizedKeysFile {user_key}.pub",
             "StrictModes no",
             "PasswordAuthentication no",
@@ -86,7 +87,7 @@ class Hosts(contextlib.ExitStack):
         super().__init__()
         self._folder, self._started = folder, 0
         (folder / "bin").mkdir(parents=True)
-        self._key = new_key(folder / "key")
+        self.key = new_key(folder / "key")
         with socket.create_server(("127.0.0.1", 0)) as free:
             self.port = free.getsockname()[1]
         self.known_hosts, self.config = folder / "known_hosts", folder / "config"
@@ -97,23 +98,24 @@ class Hosts(contextlib.ExitStack):
         (folder / "bin/ssh").chmod(0o755)
         self.path = f"{folder / 'bin'}:{os.environ['PATH']}"
 
-    def configure(self, *lines):
-        """Write the user's ssh config, with these lines first."""
+    def configure(self, *lines, without=()):
+        """Write the user's ssh config, with these lines first, and without those keywords."""
         own = (
             f"User {USER}",
             f"Port {self.port}",
-            f"IdentityFile {self._key}",
+            f"IdentityFile {self.key}",
             "IdentityAgent none",
             f"UserKnownHostsFile {self.known_hosts}",
             "GlobalKnownHostsFile /dev/null",
         )
-        self.config.write_text("\n".join([*lines, "Host *", *own, ""]))
+        kept = (line for line in own if not line.startswith(without))
+        self.config.write_text("\n".join([*lines, "Host *", *kept, ""]))
 
     def start(self, *addresses, shell="/bin/bash", **variables):
         assert all(address.startswith("127.0.0.") for address in addresses)
         self._started += 1
         variables = {name: os.environ[name] for name in _ISOLATED} | variables
-        host = Host(self._folder / f"host-{self._started}", addresses, self.port, self._key, shell, variables)
+        host = Host(self._folder / f"host-{self._started}", addresses, self.port, self.key, shell, variables)
         self.callback(host.switch_off)
         return host
 

@@ -6,6 +6,7 @@ gcloud and the emulator run in a network namespace that has only loopback, so ne
 import json
 import re
 import subprocess
+from pathlib import Path
 
 import pytest
 from google.cloud import tpu_v2
@@ -208,9 +209,14 @@ def test_create_sends_what_gcloud_sends(cloud, tmp_path, name, ours, theirs):
     zone, queued = "us-west1-c", "--queued" in ours
     ours, theirs = [*ours.split(), "--label=created-by=ada"], [*theirs.split(), "--labels=created-by=ada"]
     if "full" in name:
+        # gcloud adds this line at the first ssh. We send it now, so gcloud is given it to send too.
+        key = (Path.home() / ".ssh/google_compute_engine.pub").read_text()
+        (keys := tmp_path / "keys").write_text(f"ada:{key} ada")
         (script := tmp_path / "up.sh").write_text("#!/bin/sh\necho 'a, b' caf\u00e9\n")
-        ours += [*SHARED_FLAGS, f"--startup-script={script}"]
-        theirs += [*SHARED_FLAGS, f"--metadata-from-file=startup-script={script}"]
+        ours += [*SHARED_FLAGS, f"--startup-script={script}", "--ssh-user=ada"]
+        theirs += [*SHARED_FLAGS, f"--metadata-from-file=startup-script={script},ssh-keys={keys}"]
+    else:
+        ours += ["--no-ssh-key"]
     group, version = ("queued-resources", "--runtime-version") if queued else ("tpu-vm", "--version")
     words = ("compute", "tpus", group, "create", name, "--accelerator-type=v6e-4", f"{version}=base", *theirs)
     log = cloud.gcloud(*words, "--async", "--log-http", zone=zone, with_errors=True)

@@ -176,12 +176,14 @@ def test_queued_resources_and_restarts():
         ("queuedResources.create", f"{parent}/queuedResources", {"queuedResourceId": "q"}, request),
         ("queuedResources.get", f"{parent}/queuedResources/q", {}, None),
         ("queuedResources.delete", f"{parent}/queuedResources/q", {"force": "true"}, None),
+        ("nodes.getGuestAttributes", f"{NODE}:getGuestAttributes", {}, {}),
         ("nodes.stop", f"{NODE}:stop", {}, {}),
         ("nodes.start", f"{NODE}:start", {}, {}),
     ]
     with Emulator() as emulator, requests.Session() as session:
         session.trust_env = False
         emulator.cloud.create(NODE)
+        emulator.cloud.publish(NODE, workers=[{"hostkeys/ssh-ed25519": "AAAA"}])
         for dotted, path, query, body in calls:
             method = api.method(f"projects.locations.{dotted}")
             assert re.fullmatch(re.sub(r"\{\w+\}", "[^/]+", method["flatPath"]), f"v2/{path}")

@@ -9,7 +9,7 @@ from tests.interop.machine import tool
 from tests.interop.sshd import Hosts
 from tests.running import COMMAND
 from tpu_discovery._jobs import JobWorker
-from tpu_discovery_launcher.jobs.ssh import Ssh
+from tpu_discovery_launcher.jobs.ssh.client import Client, Identity, Route
 
 LAX, STRICT = ADDRESSES = ("127.0.0.2", "127.0.0.3")
 
@@ -30,8 +30,10 @@ def effective(request, tmp_path, monkeypatch):
 
     def read(text, keyword, *, login=False, options=()):
         config.write_text(text)
-        ssh, workers = Ssh(None, options), [JobWorker(each, each, "ours", {}) for each in ADDRESSES]
-        lines = [ssh.login(each, ["true"]) if login else ssh.shell(each, 120) for each in workers]
+        client, lines = Client(None, options), []
+        for address in ADDRESSES:
+            chosen = JobWorker(address, address, "ours", {}), client.settings(address), Route(address), Identity()
+            lines.append(client.interactive(*chosen, ["true"]) if login else client.unattended(*chosen, "true", 120))
         printed = [subprocess.check_output([line[0], "-G", *line[1:]], text=True) for line in lines]
         return [
             dict(line.split(" ", 1) for line in each.splitlines()).get(keyword.lower()) for each in printed

@@ -56,7 +56,7 @@ def read_zones(args: argparse.Namespace) -> list[str]:
 
 def read_places(args: argparse.Namespace, zones: Sequence[str], name: str) -> list[Ref]:
     """Call this last, since it may log in to learn the project."""
-    endpoint = _endpoint(args.api_endpoint)
+    endpoint = read_endpoint(args.api_endpoint)
     project = _PROJECT.read(args, os.environ) or default_project(
         endpoint, _LOGIN_SECONDS, _project, "This command"
     )
@@ -69,7 +69,7 @@ def read_seconds(flag: str, seconds: float | None, default: float) -> float:
     return default if seconds is None else seconds
 
 
-def _endpoint(flag: str | None) -> Endpoint:
+def read_endpoint(flag: str | None) -> Endpoint:
     """An empty flag is an error: a script whose variable is unset must not reach Google by accident."""
     url = flag if flag is not None else os.environ.get(_ENDPOINT_VARIABLE) or None
     try:

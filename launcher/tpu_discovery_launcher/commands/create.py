@@ -80,6 +80,7 @@ def _create(args: argparse.Namespace) -> int:
         lost=read_lost(),
         refs=cloud_flags.read_places(args, zones, args.name),
     )
+    spec = spec_flags.with_ssh_key(spec, args)
     if args.dry_run:
         terminal.show_json(execute.preview_create(plan, spec))
         return 0

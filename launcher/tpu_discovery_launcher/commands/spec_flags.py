@@ -7,13 +7,16 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 
 from tpu_discovery import InvalidRequest
 from tpu_discovery._rules.names import check_names
+from tpu_discovery._rules.ssh import check_user
 from tpu_discovery._rules.times import duration, parse_time
 from tpu_discovery_service.files import to_text
 
+from ..jobs.ssh import gcloud
 from ..provision.resources import COMMAND_KEY, MAKER_LABEL, REPLACES_KEY, Spec
 
 _MAX_DESCRIPTION = 512
@@ -41,6 +44,13 @@ def add_spec(parser: argparse.ArgumentParser) -> None:
         ("--data-disk", "source=DISK[,mode=read-only]", "attach a disk that exists; may repeat"),
     ):
         parser.add_argument(flag, metavar=metavar, action="append", default=[], help=summary)
+    key = parser.add_mutually_exclusive_group()
+    key.add_argument(
+        "--ssh-user", metavar="USER", help="whom your ssh key lets in (default: the user that ssh would use)"
+    )
+    key.add_argument(
+        "--no-ssh-key", action="store_true", help="do not add ~/.ssh/google_compute_engine.pub to ssh-keys"
+    )
     kind = parser.add_mutually_exclusive_group()
     kind.add_argument("--preemptible", action="store_true", help="cheaper; may be preempted; lasts 24 hours")
     kind.add_argument("--spot", action="store_true", help="cheaper; may be preempted; has no time limit")
@@ -102,6 +112,19 @@ def read_spec(args: argparse.Namespace, zones: Sequence[str]) -> Spec:
         slices=len(read_tpu_names(args)),
         valid_until=None if args.valid_until is None else _valid_until(args.valid_until),
     )
+
+
+def with_ssh_key(spec: Spec, args: argparse.Namespace) -> Spec:
+    """Add the key that `run` offers. Call this once all else is checked, since it may make that key."""
+    line = (
+        None
+        if args.no_ssh_key
+        else gcloud.metadata_line(check_user(args.ssh_user), make_key=not args.dry_run)
+    )
+    given = spec.metadata.get("ssh-keys", "").splitlines()
+    if line is None or line in given:
+        return spec
+    return replace(spec, metadata={**spec.metadata, "ssh-keys": "\n".join([*given, line])})
 
 
 def read_tpu_names(args: argparse.Namespace) -> list[str]:

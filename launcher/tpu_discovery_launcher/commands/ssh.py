@@ -13,7 +13,7 @@ from . import ssh_flags
 _EPILOG = """\
 examples:
   tpu-discovery ssh train
-  tpu-discovery ssh train --worker 3 --network external -- df -h
+  tpu-discovery ssh train --worker 3 --iap -- df -h
 """
 
 
@@ -30,10 +30,10 @@ def add_command(subparsers: flags.Subparsers) -> None:
 def _ssh(args: argparse.Namespace) -> int:
     check_rank(args.worker)
     ssh = ssh_flags.read_ssh(args)
-    workers = job_flags.finder(args).find(args.wait).workers()
+    job = job_flags.finder(args).find(args.wait)
+    workers = job.workers()
     check_rank(args.worker, len(workers))
     worker = workers[args.worker]
     if os.isatty(2):
-        outside = "" if args.network else " From outside its network, add --network external."
-        terminal.tell(f"Connecting to {worker.name} at {worker.address}.{outside}")
-    return exec_command(ssh.login(worker, args.after_dashes), os.environ)
+        terminal.tell(f"Connecting to {worker.name}.")
+    return exec_command(ssh.access(job).login(worker, args.after_dashes, terminal.tell), os.environ)

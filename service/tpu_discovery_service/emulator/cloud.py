@@ -142,6 +142,15 @@ class Cloud:
         else:
             self._nodes.announce(name, maintenance, ends_at)
 
+    def publish(self, name: str, *, workers: Sequence[Mapping[str, str]]) -> None:
+        """Replace a node's guest attributes. Each worker's are by path, such as `hostkeys/ssh-ed25519`."""
+        if not isinstance(workers, list | tuple):
+            raise InvalidRequest("workers is not a list. Give an object of attributes for each worker.")
+        pairs = [mapping("A worker", each).items() for each in workers]
+        self._nodes.publish(
+            name, [{string("A path", k): string("A value", v) for k, v in each} for each in pairs]
+        )
+
     def delete(self, name: str) -> None:
         """Remove any resource, with a queued resource's nodes or a group's instances."""
         match collection_of(name):

@@ -56,7 +56,7 @@ def _add_node_routes(blueprint: Blueprint, cloud: Cloud) -> None:
         name, fields = f"projects/{rest}", json_body()
         if ":" in name.rpartition("/")[2]:
             raise InvalidRequest(
-                "The emulator has no such action on a node. Use :preempt, :maintain or :announce."
+                "The emulator has no such action on a node. Use :preempt, :maintain, :announce or :publish."
             )
         fields["ready_after"] = fields.pop("readyAfter", fields.get("ready_after"))
         cloud.create(name, **fields)
@@ -72,7 +72,7 @@ def _add_node_routes(blueprint: Blueprint, cloud: Cloud) -> None:
         cloud.update(f"projects/{rest}", **json_body())
         return cloud.get(f"projects/{rest}")
 
-    @blueprint.post(f"{_NODE_PATH}:<any(preempt, maintain, announce):action>")
+    @blueprint.post(f"{_NODE_PATH}:<any(preempt, maintain, announce, publish):action>")
     def change(rest: str, action: str) -> dict[str, Any]:
         _call_with_body(getattr(cloud, action), f"projects/{rest}")
         try:

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.parametrize("rig", ["rest"], indirect=True)
 
 def test_a_dry_run_prints_each_zones_request(rig):
     flags = ("--network", "lab-net", "--range", "192.0.2.8/29", "--description", "ours", "--label", "a=b")
-    status, output, _ = rig.run(*CREATE, *BOTH, *flags, "--preemptible", "--dry-run")
+    status, output, _ = rig.run(*CREATE, *BOTH, *flags, "--preemptible", "--no-ssh-key", "--dry-run")
     node = {
         "metadata": {"tpu-discovery-request-id": ANY},
         "acceleratorType": "v4-32",
@@ -33,7 +33,7 @@ def test_a_dry_run_prints_each_zones_request(rig):
 
 def test_a_queued_dry_run_prints_each_zones_request(rig):
     flags = ("--spot", "--replace", "--service-account", "job@lab.example", "--label", "a=b", "--dry-run")
-    shown = json.loads(rig.run(*QUEUE, *BOTH, *flags).output)
+    shown = json.loads(rig.run(*QUEUE, *BOTH, *flags, "--no-ssh-key").output)
     assert (shown["method"], rig.cloud.calls()) == ("CreateQueuedResource", {})
     for zone, request in zip((A, B), shown["requests"], strict=True):
         parent, request_id = f"projects/lab/locations/{zone}", str(uuid.UUID(request["requestId"]))
@@ -170,7 +170,7 @@ def test_metadata_tags_disks_and_a_reservation_reach_each_zone(rig, tmp_path):
     flags = (
         *("--metadata", "a=1,list=x,y", "--metadata", "url=http://h/?q=1"),
         *("--metadata-from-file", f"ssh-keys={tmp_path}/keys", "--tags", "web,db", "--tags", "ssh"),
-        *("--data-disk", "source=data,mode=read-only", "--reservation", "ours"),
+        *("--data-disk", "source=data,mode=read-only", "--reservation", "ours", "--no-ssh-key"),
     )
     for zone, request in zip(
         (A, B), json.loads(rig.run(*QUEUE, *BOTH, *flags, "--dry-run").output)["requests"], strict=True

@@ -75,7 +75,24 @@ class EmulatedTpuApi:
                 tpu_method(f"Get{each.type_name}", partial(self._get, each), ("name",), f"GET {path}/<id>"),
             ]
         alpha = f"GET {ZONE_PATH.replace('v2', 'v2alpha1')}/nodes"
-        return [*methods, ApiMethod("ListNodesAlpha", self._list_alpha, (*_LIST_FIELDS, "fields"), alpha)]
+        guests = f"POST {ZONE_PATH}/nodes/<id>:getGuestAttributes"
+        return [
+            *methods,
+            tpu_method("GetGuestAttributes", self._get_guest_attributes, ("name",), guests),
+            ApiMethod("ListNodesAlpha", self._list_alpha, (*_LIST_FIELDS, "fields"), alpha),
+        ]
+
+    def _get_guest_attributes(self, encoding: Encoding, name: str) -> bytes:
+        call = ApiCall(TPU, "GetGuestAttributes", "tpu.nodes.get", name, Parent.of(name, "nodes"))
+        self._faults.check(call)
+        response = tpu_v2.GetGuestAttributesResponse.pb()()
+        with missing_as_404(call):
+            for attributes in self._node_store.guest_attributes(name):
+                items = response.guest_attributes.add().query_value.items
+                for path, value in attributes.items():
+                    namespace, _, key = path.rpartition("/")
+                    items.add(namespace=namespace, key=key, value=value)
+        return encode(response, encoding)
 
     def _get(self, collection: _Collection, encoding: Encoding, name: str) -> bytes:
         parent = Parent.of(name, collection.name)

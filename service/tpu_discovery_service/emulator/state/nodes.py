@@ -50,6 +50,7 @@ class NodeStore:
         self._sorted_names: list[str] = []
         self._allocator = allocator
         self._notices: dict[str, tuple[object, str | None]] = {}
+        self._attributes: dict[str, list[dict[str, str]]] = {}
         self._restarts: Counter[str] = Counter()
 
     def __contains__(self, name: str) -> bool:
@@ -133,6 +134,18 @@ class NodeStore:
             self._find(name)
             self._notices[name] = json.loads(to_json(maintenance)), ends_at
 
+    def publish(self, name: str, workers: list[dict[str, str]]) -> None:
+        with self._schedule.up_to_date():
+            self._find(name)
+            self._attributes[name] = workers
+
+    def guest_attributes(self, name: str) -> list[dict[str, str]]:
+        """Return each worker's. Until some are published, each has none."""
+        with self._schedule.up_to_date():
+            node = self._find(name).message()
+            workers = len(node.network_endpoints) // (len(node.network_configs) or 1)
+            return self._attributes.get(name, [{}] * workers)
+
     def as_alpha(self, stored: StoredResource) -> dict[str, Any]:
         """Return a node as API v2alpha1 gives it, with its notices."""
         node: dict[str, Any] = json.loads(stored.encode(Encoding.JSON))
@@ -188,6 +201,7 @@ class NodeStore:
         del self._by_name[name], self._sorted_names[bisect.bisect_left(self._sorted_names, name)]
         self._schedule.cancel(name)
         self._notices.pop(name, None)
+        self._attributes.pop(name, None)
         self._restarts.pop(name, None)
 
 

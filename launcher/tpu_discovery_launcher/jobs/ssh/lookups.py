@@ -1,0 +1,113 @@
+"""What the service, Google and gcloud say of one TPU's workers. Threads share each answer."""
+
+import threading
+from collections.abc import Callable
+from functools import partial
+from typing import Generic, TypeVar
+
+from tpu_discovery import Description, DiscoveryError, Unavailable, Worker
+from tpu_discovery._jobs import FoundJob, JobWorker
+from tpu_discovery._rules.backoff import backoff
+
+from . import gcloud
+from .guests import Google, Guest
+
+T = TypeVar("T")
+
+CLOUD_TPU, COMPUTE = "cloud-tpu", "compute"  # the sources whose workers IAP and OS Login know
+_FIRST_PAUSE, _LONGEST_PAUSE = 1.0, 60.0
+
+
+class _Shared(Generic[T]):
+    """The last answer of a call that may fail. Calls that bring nothing new come ever further apart."""
+
+    def __init__(self, call: Callable[[], T | None], clock: Callable[[], float]) -> None:
+        self.error: DiscoveryError | None = None
+        self.value: T | None = None
+        self._call, self._clock = call, clock
+        self._lock = threading.Lock()
+        self._due, self._fruitless = clock(), 0
+
+    def get(self, *, again: bool = False) -> T | None:
+        with self._lock:
+            if (again or self.value is None) and self._clock() >= self._due:
+                try:
+                    new, self.error = self._call(), None
+                except DiscoveryError as error:
+                    new, self.error = None, error
+                self._fruitless = self._fruitless + 1 if new in (None, self.value) else 0
+                self._due = self._clock() + backoff(self._fruitless, _FIRST_PAUSE, _LONGEST_PAUSE)
+                self.value = self.value if new is None else new
+            return self.value
+
+
+class Lookups:
+    def __init__(self, job: FoundJob, google: Google, clock: Callable[[], float]) -> None:
+        self._job, self._google, self._clock = job, google, clock
+        self._description = _Shared(self._describe, clock)
+        self._os_login = _Shared(self._find_os_login, clock)
+        self._slices: dict[int, _Shared[list[Guest]]] = {}
+
+    def description(self) -> Description | None:
+        return self._description.get()
+
+    def require_description(self) -> Description:
+        if (found := self.description()) is None:
+            raise self._description.error or Unavailable("The TPU cannot be described. Try again.")
+        return found
+
+    def external_address(self, worker: JobWorker) -> str | None:
+        listed = self._listed(worker)
+        return listed["external_address"] if listed else None
+
+    def os_login_name(self) -> str | None:
+        return self._os_login.get()
+
+    def instance(self, worker: JobWorker) -> str | None:
+        listed = self._listed(worker)
+        if listed and "instance" in listed:
+            return listed["instance"]
+        return self.guest(worker).instance or self.guest(worker, again=True).instance
+
+    def guest(self, worker: JobWorker, *, again: bool = False) -> Guest:
+        """Return what the worker has published. That is nothing, if Google cannot be asked."""
+        listed, description = self._listed(worker), self._description.value
+        if not (
+            listed and description and description["source"] == CLOUD_TPU and self._google.has_credentials
+        ):
+            return Guest()
+        index, number = listed["slice"], listed["worker"]
+        shared = self._slices.setdefault(index, _Shared(partial(self._read_guests, index), self._clock))
+        guests = shared.get(again=again)
+        return guests[number] if guests and number is not None else Guest()
+
+    def google_error(self) -> DiscoveryError | None:
+        return next((each.error for each in list(self._slices.values()) if each.error), None)
+
+    def _listed(self, worker: JobWorker) -> Worker | None:
+        description, address = self.description(), worker.internal_address or worker.address
+        workers = description["workers"] if description else []
+        same = [each for each in workers if each["address"] == address]
+        return same[0] if len(same) == 1 else None
+
+    def _describe(self) -> Description:
+        description = self._job.describe()
+        if description["generation"] != self._job.generation:
+            raise Unavailable(f"{description['name']!r} has been replaced. Try again.")
+        return description
+
+    def _find_os_login(self) -> str | None:
+        description = self.description()
+        if self._google.emulated or not (description and description["source"] in (CLOUD_TPU, COMPUTE)):
+            return None
+        return (project := description["project"]) and gcloud.os_login_name(project)
+
+    def _read_guests(self, index: int) -> list[Guest] | None:
+        description = self.require_description()
+        project, zone, one = description["project"], description["zone"], description["slices"][index]
+        if not (project and zone):
+            return None
+        guests = self._google.guests(f"projects/{project}/locations/{zone}/nodes/{one['name']}")
+        if guests != self._slices[index].value:
+            self._describe()  # Google answers by name, so these may be the keys of the TPU's successor
+        return guests if len(guests) == one["worker_count"] else None  # only their order says whose they are
