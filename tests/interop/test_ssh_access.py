@@ -1,7 +1,6 @@
 """Whoever gcloud or plain ssh lets in gets in, through real ssh, ssh-agent and sshd."""
 
 import os
-import pwd
 import re
 import shlex
 import shutil
@@ -34,16 +33,29 @@ class Rig(AccessRig):
         super().__init__(folder, monkeypatch)
         self.hosts = self.enter_context(Hosts(folder / "hosts"))
         self.relay = shlex.join([sys.executable, "-c", f"exec({RELAY!r})"])
-        # ssh looks for its default keys in the account's home, so it gets an account of its own.
-        (folder / "passwd").write_text(f"{pwd.getpwuid(os.getuid()).pw_name}:x:0:0::{folder}:/bin/sh\n")
-        inner = f'mount --bind {folder}/passwd /etc/passwd && exec {folder}/hosts/bin/ssh "$@"'
-        self.install("ssh", f'exec unshare --map-root-user --mount sh -c {shlex.quote(inner)} sh "$@"')
+        monkeypatch.setenv("PATH", self.hosts.path)
+        # ssh looks for its default keys in the account's home, so the commands get an account of their own.
+        (folder / "passwd").write_text(f"local:x:1000:1000::{folder}:/bin/sh\n")
+        become = 'mount --bind "$0" /etc/passwd && exec unshare --map-user=1000 --map-group=1000 "$@"'
+        self._account = ["unshare", "--map-root-user", "--mount", "sh", "-c", become, folder / "passwd"]
 
     def enter(self, command, *flags, status=0, name="train"):
         """Return what the command wrote to standard error."""
         patience = ["--connect-timeout=5"] if command == "run" and status else []
-        line = [COMMAND, command, name, "--wait=60", "--timeout=60", *patience, *flags, "--", "sh", "-c", "echo >>ran"]
-        done = subprocess.run(line, stdin=subprocess.DEVNULL, capture_output=True, text=True, check=False)
+        line = [
+            COMMAND,
+            command,
+            name,
+            "--wait=60",
+            "--timeout=60",
+            *patience,
+            *flags,
+            "--",
+            "sh",
+            "-c",
+            "echo >>ran",
+        ]
+        done = subprocess.run([*self._account, *line], stdin=subprocess.DEVNULL, capture_output=True, text=True, check=False)
         assert done.returncode == status, done.stderr
         return done.stderr
 
@@ -214,5 +226,6 @@ def test_iap_tunnels_to_the_instance(rig, command, compute, monkeypatch):
     rig.enter(command, *flags)
     assert runs(host) == 1
     assert rig.gcloud_calls[0].startswith(
-        f"compute start-iap-tunnel {instance} {rig.hosts.port} --listen-on-stdin --project={PROJECT} --zone={ZONE}"
+        f"compute start-iap-tunnel {instance} {rig.hosts.port} --listen-on-stdin "
+        f"--project={PROJECT} --zone={ZONE}"
     )

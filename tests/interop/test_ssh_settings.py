@@ -32,8 +32,15 @@ def effective(request, tmp_path, monkeypatch):
         config.write_text(text)
         client, lines = Client(None, options), []
         for address in ADDRESSES:
-            chosen = JobWorker(address, address, "ours", {}), client.settings(address), Route(address), Identity()
-            lines.append(client.interactive(*chosen, ["true"]) if login else client.unattended(*chosen, "true", 120))
+            chosen = (
+                JobWorker(address, address, "ours", {}),
+                client.settings(address),
+                Route(address),
+                Identity(),
+            )
+            lines.append(
+                client.interactive(*chosen, ["true"]) if login else client.unattended(*chosen, "true", 120)
+            )
         printed = [subprocess.check_output([line[0], "-G", *line[1:]], text=True) for line in lines]
         return [
             dict(line.split(" ", 1) for line in each.splitlines()).get(keyword.lower()) for each in printed

@@ -18,7 +18,9 @@ class AccessRig(contextlib.ExitStack):
         self.emulator = self.enter_context(Emulator())
         self.cloud = self.emulator.cloud
         timing = Timing(refresh=0.1, deadline=20, max_stale=300)
-        self.service = self.enter_context(Rig(cloud_source(self.emulator.grpc_url), timing=timing, polling=True))
+        self.service = self.enter_context(
+            Rig(cloud_source(self.emulator.grpc_url), timing=timing, polling=True)
+        )
         for each in ("bin", ".ssh", "gcloud"):
             (folder / each).mkdir()
         self.gcloud_key = folder / ".ssh/google_compute_engine"

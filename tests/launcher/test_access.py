@@ -55,8 +55,9 @@ def rig(tmp_path, monkeypatch):
         user = pwd.getpwuid(os.getuid()).pw_name
         rig.install(
             "ssh",
-            'for word; do case $word in HostName=*) to=${word#*=};; esac; host=$last; last=$word; done\n'
-            f'printf "%s\\n" "hostname ${{to-$host}}" "port {rig.port}" "user {user}" "userknownhostsfile /k /k2"',
+            "for word; do case $word in HostName=*) to=${word#*=};; esac; host=$last; last=$word; done\n"
+            f'printf "%s\\n" "hostname ${{to-$host}}" "port {rig.port}" "user {user}" '
+            '"userknownhostsfile /k /k2"',
         )
         yield rig
 
@@ -72,7 +73,13 @@ def test_each_user_and_set_of_keys_is_tried_at_once_and_then_in_turn(rig):
         failure, options = way.fail(said), way.options()
         seen.append((failure.untried, options.get("User"), "IdentitiesOnly" in options))
     name = "ada_example_com"
-    assert seen == [(True, None, True), (True, name, False), (True, name, True), (False, None, False), (False, None, True)]
+    assert seen == [
+        (True, None, True),
+        (True, name, False),
+        (True, name, True),
+        (False, None, False),
+        (False, None, True),
+    ]
     assert way.fail(DENIED, rank=1).untried
     assert [call.split()[:3] for call in rig.gcloud_calls] == [["compute", "os-login", "describe-profile"]]
 
@@ -94,7 +101,7 @@ def test_host_keys_take_one_call_for_each_slice_and_outlast_an_outage(rig):
     keys = [f"AAAA{str(rank) * 64}" for rank in range(4)]
     rig.publish(*keys[:2], node=f"{NODE}-0")
     rig.publish(*keys[2:], node=f"{NODE}-1")
-    way = Way(rig, credentials=True)
+    way = Way(rig, name="train-0,train-1", credentials=True)
     with ThreadPoolExecutor() as threads:
         assert [each["KnownHostsCommand"].split()[-1] for each in threads.map(way.options, range(4))] == keys
     assert rig.cloud.calls()["GetGuestAttributes"] == 2
@@ -138,7 +145,7 @@ def test_google_is_not_asked_without_credentials(rig):
     rig.create(A)
     script = (
         "import os, sys; from tpu_discovery._cli import main\n"
-        "sys.addaudithook(lambda event, args: event == 'subprocess.Popen' and print(os.path.basename(args[0])))\n"
+        "sys.addaudithook(lambda kind, args: kind == 'subprocess.Popen' and print(args[0].split('/')[-1]))\n"
         "os.execvpe = lambda *_: print('grpc' in sys.modules)\n"
         "main(['ssh', 'train', '--wait=60', '--timeout=60'])"
     )
@@ -192,7 +199,12 @@ def test_iap_waits_for_the_instances_name(rig):
     assert "disableGuestAttributesAccess" in way.fail("Connection closed by UNKNOWN port 65535").message
     rig.publish(OLD)
     way.now = 100
-    assert shlex.split(way.options()["ProxyCommand"])[1:5] == ["compute", "start-iap-tunnel", "t1v-n-0-w-0", "%p"]
+    assert shlex.split(way.options()["ProxyCommand"])[1:5] == [
+        "compute",
+        "start-iap-tunnel",
+        "t1v-n-0-w-0",
+        "%p",
+    ]
 
 
 def test_iap_refuses_what_cannot_work(rig, monkeypatch, capsys):

@@ -17,7 +17,8 @@ def key(tmp_path, monkeypatch):
     (tmp_path / "bin").mkdir()
     for name, script in {
         "ssh": "echo user configured",
-        "ssh-keygen": f'for f; do :; done; [ "$1" = -y ] && exec echo {PUBLIC}; echo >$f; echo {PUBLIC} c >$f.pub',
+        "ssh-keygen": f'for f; do :; done; [ "$1" = -y ] && exec echo {PUBLIC}; '
+        f'echo >$f; echo {PUBLIC} c >$f.pub',
     }.items():
         (tmp_path / "bin" / name).write_text(f"#!/bin/sh\n{script}\n")
         (tmp_path / "bin" / name).chmod(0o755)
@@ -37,7 +38,9 @@ def test_a_missing_key_is_made_and_added_to_those_given(rig, key, command):
     assert sorted(os.listdir(key.parent)) == [key.name, f"{key.name}.pub"]
 
 
-@pytest.mark.parametrize("flags", [("--dry-run",), ("--no-ssh-key",), ("--repair-timeout=0",), ("--ssh-user=a:b",)])
+@pytest.mark.parametrize(
+    "flags", [("--dry-run",), ("--no-ssh-key",), ("--repair-timeout=0",), ("--ssh-user=a:b",)]
+)
 def test_no_key_is_made_unless_it_is_sent(rig, key, flags):
     assert "ssh-keys" not in rig.run(*CREATE, "--zone", A, *flags).output
     assert not key.parent.exists()

@@ -206,7 +206,7 @@ class Access:
         stranger = f" Outside the TPU's network, another machine may have {worker.address}." * inside
         if published := self._published_key(worker, tries, again=True):
             return SshFailure(
-                f"That is not the host key that Google publishes, which can lag after a repair.{stranger} "
+                f"ssh did not find the host key that Google publishes, which can lag after a repair.{stranger} "
                 "To use your known_hosts instead, give -o StrictHostKeyChecking=accept-new.",
                 untried=published != route.host_key,
             )

@@ -184,8 +184,13 @@ def _identity_options(theirs: Settings, identity: Identity) -> list[str]:
         quoted = re.sub(r'["\\]', r"\\\g<0>", str(identity.key)).replace("%", "%%")
         # Naming any file hides ssh's default ones, but not those of the config.
         defaults = re.findall(r"^~/\.ssh/id_\w+$", theirs.get("identityfile", ""), re.MULTILINE)
-        options += [f"IdentityFile={each}" for each in (f'"{quoted}"', *defaults)]
+        options += [f"IdentityFile={each}" for each in (f'"{quoted}"', *filter(_exists, defaults))]
     return options
+
+
+def _exists(default_file: str) -> bool:
+    """ssh complains of a missing file that it is given. Its `~` is the account's home, whatever HOME says."""
+    return os.path.exists(pwd.getpwuid(os.getuid()).pw_dir + default_file.removeprefix("~"))
 
 
 def _keep_alive(theirs: Settings, silence: float) -> list[str]:

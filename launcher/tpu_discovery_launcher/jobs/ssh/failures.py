@@ -31,7 +31,7 @@ class Cause(Enum):
 # The first match wins. What a jump host's own ssh says is followed by the words of CLOSED.
 _PATTERNS = {
     Cause.CHANGED_KEY: r"IDENTIFICATION HAS CHANGED|[Hh]ost key for \S+ has changed",
-    Cause.UNKNOWN_KEY: r"Host key verification failed",
+    Cause.UNKNOWN_KEY: r"Host key verification failed|KnownHostsCommand failed",
     Cause.CLOSED: r"kex_exchange_identification|banner exchange|Connection (closed|reset) by",
     Cause.TOO_MANY_KEYS: r"Too many authentication failures",
     Cause.DENIED: r"Permission denied \(",
