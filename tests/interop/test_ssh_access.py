@@ -55,7 +55,9 @@ class Rig(AccessRig):
             "-c",
             "echo >>ran",
         ]
-        done = subprocess.run([*self._account, *line], stdin=subprocess.DEVNULL, capture_output=True, text=True, check=False)
+        done = subprocess.run(
+            [*self._account, *line], stdin=subprocess.DEVNULL, capture_output=True, text=True, check=False
+        )
         assert done.returncode == status, done.stderr
         return done.stderr
 

@@ -18,7 +18,7 @@ def key(tmp_path, monkeypatch):
     for name, script in {
         "ssh": "echo user configured",
         "ssh-keygen": f'for f; do :; done; [ "$1" = -y ] && exec echo {PUBLIC}; '
-        f'echo >$f; echo {PUBLIC} c >$f.pub',
+        f"echo >$f; echo {PUBLIC} c >$f.pub",
     }.items():
         (tmp_path / "bin" / name).write_text(f"#!/bin/sh\n{script}\n")
         (tmp_path / "bin" / name).chmod(0o755)

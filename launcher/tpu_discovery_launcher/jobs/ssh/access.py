@@ -206,7 +206,7 @@ class Access:
         stranger = f" Outside the TPU's network, another machine may have {worker.address}." * inside
         if published := self._published_key(worker, tries, again=True):
             return SshFailure(
-                f"ssh did not find the host key that Google publishes, which can lag after a repair.{stranger} "
+                f"ssh did not get the host key that Google publishes, which may lag a repair.{stranger} "
                 "To use your known_hosts instead, give -o StrictHostKeyChecking=accept-new.",
                 untried=published != route.host_key,
             )
