@@ -166,6 +166,20 @@ def test_the_external_address_is_preferred_and_casts_doubt_on_the_internal(rig, 
     assert "HostName" not in Way(rig).options()
 
 
+def test_a_repaired_worker_is_dialled_at_its_new_external_address(rig):
+    rig.create((A, B))
+    way = Way(rig, any_network=True)
+    rig.enter_context(socket.create_server((OUTSIDE, rig.port)))
+    assert way.options()["HostName"] == B
+    rig.cloud.update(
+        NODE, networkEndpoints=[{"ipAddress": A, "port": 8470, "accessConfig": {"externalIp": OUTSIDE}}]
+    )
+    eventually(lambda: Client(timeout=60).describe("train")["workers"][0]["external_address"] == OUTSIDE)
+    way.now = 100
+    way.fail("ssh: connect to host w port 22: Connection timed out")
+    assert way.options()["HostName"] == OUTSIDE
+
+
 def test_the_emulators_external_addresses_are_never_dialled(rig, monkeypatch):
     rig.create((A, "198.51.100.7"))
     monkeypatch.setattr(socket.socket, "connect_ex", lambda *_: pytest.fail("It dialled."))

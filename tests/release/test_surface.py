@@ -16,6 +16,8 @@ RECORDED = yaml.safe_load(Path(__file__).with_name("surface.yaml").read_text())
 PARTS = [
     pytest.param(part, marks=[pytest.mark.slow] * (part in ("commands", "variables"))) for part in RECORDED
 ]
+# Changes that were meant, each with its upgrade step in the changelog. Empty this when the pins move.
+ANNOUNCED = ("flags > run: --heartbeat-timeout(120) is missing",)
 
 
 @pytest.mark.timeout(300)
@@ -25,7 +27,7 @@ def test_nothing_of_the_release_is_removed_or_changed(part):
     command = [sys.executable, "-m", "tests.release.surface", part]
     current = yaml.safe_load(subprocess.check_output(command, cwd=Path(__file__).parents[2]))
     found = list(breaks(RECORDED[part], current[part], (part,)))
-    assert not found, "\n".join(found)
+    assert set(found) == {each for each in ANNOUNCED if each.startswith(part)}, "\n".join(found)
 
 
 def test_the_methods_with_options_take_every_keyword_of_the_released_resolve():

@@ -101,7 +101,7 @@ class Connection:
                 raise Dropped(f"It says: {reply['error']}.", final=True)
             if len(data) == reply.get("size", 0):
                 return reply, data
-        raise Dropped(self._release()[1])
+        raise Dropped(_last_lines(self._release()[1]))
 
     def nudge(self, order: Order) -> None:
         """Send an order that gets no reply, and ends the wait for one. It is skipped rather than block."""
@@ -128,6 +128,7 @@ class Connection:
         return encode(order | {"address": self.worker.internal_address})
 
     def _log_in(self) -> None:
+        """Return with the connection open, or with another way in to try at once."""
         if self.is_closed:
             raise Dropped("")
         try:
@@ -155,15 +156,15 @@ class Connection:
         with contextlib.suppress(BrokenPipeError):
             write_all(process.stdin.fileno(), _program())
         self._is_open = any(each.endswith(HELLO) for each in process.stdout)
-        if not self._is_open:
-            raise self._explain(*self._release())
-
-    def _explain(self, status: int, said: str) -> Dropped:
-        if status == ssh.FAILED:
-            failure = self._access.explain(self.worker, said)
-            return Dropped(failure.message, final=failure.final)
-        fix = " Install python3 on it, 3.8 or later." if status == _NO_COMMAND else ""
-        return Dropped(said + fix, final=status > 0)
+        if self._is_open:
+            return
+        status, said = self._release()
+        if status != ssh.FAILED:
+            fix = " Install python3 on it, 3.8 or later." if status == _NO_COMMAND else ""
+            raise Dropped(_last_lines(said) + fix, final=status > 0)
+        failure = self._access.explain(self.worker, said)
+        if not failure.untried:
+            raise Dropped(failure.message, final=failure.final)
 
     def _release(self) -> tuple[int, str]:
         """Make sure that ssh has ended, and return its status and its last words."""
@@ -177,8 +178,7 @@ class Connection:
                     process.wait(1)
                 process.terminate()
             errors.seek(max(errors.seek(0, os.SEEK_END) - 8192, 0))
-            lines = filter(None, map(str.strip, errors.read().decode(errors="replace").splitlines()))
-        return process.returncode, " ".join(list(lines)[-3:])
+            return process.returncode, errors.read().decode(errors="replace")
 
 
 def connections_to(workers: Sequence[JobWorker], access: ssh.Access, silence: float) -> list[Connection]:
@@ -191,6 +191,10 @@ def connections_to(workers: Sequence[JobWorker], access: ssh.Access, silence: fl
 def give_up_if_final(failure: Dropped) -> None:
     if failure.final:
         raise failure
+
+
+def _last_lines(said: str) -> str:
+    return " ".join([line.strip() for line in said.splitlines() if line.strip()][-3:])
 
 
 @functools.cache

@@ -11,6 +11,7 @@ from .health import HealthWatch
 from .outcomes import Ending, Health
 
 _NOT_BILLED = ("STOPPED", "STOPPING")
+_QUEUED = ("ACCEPTED", "WAITING_FOR_RESOURCES", "PROVISIONING")
 
 
 def report_end(name: str, outcome: Outcome, health: HealthWatch) -> int:
@@ -46,7 +47,8 @@ def say_if_billed(place: JobFinder) -> None:
             terminal.tell(f"{place.name} cannot be checked, and may still be billed.")
         return
     if tpu["status"] != "gone" and tpu["state"] not in _NOT_BILLED:
-        terminal.tell(f"{place.name} is still billed{_how_to_delete(tpu)}.")
+        how = "requested, and will be billed" if tpu["state"] in _QUEUED else "billed"
+        terminal.tell(f"{place.name} is still {how}{_how_to_delete(tpu)}.")
 
 
 def _how_to_delete(tpu: Description) -> str:

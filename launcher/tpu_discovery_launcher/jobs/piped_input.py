@@ -5,6 +5,7 @@ import fcntl
 import os
 import select
 import stat
+import sys
 import termios
 import threading
 from collections.abc import Sequence
@@ -19,7 +20,8 @@ NOT_FOR_JOBS = (
 
 def is_piped() -> bool:
     with contextlib.suppress(OSError):
-        return stat.S_IFMT(os.fstat(0).st_mode) in (stat.S_IFIFO, stat.S_IFREG, stat.S_IFSOCK)
+        kind = stat.S_IFMT(os.fstat(0).st_mode) if sys.__stdin__ else None  # if not, 0 is a file of ours
+        return kind in (stat.S_IFIFO, stat.S_IFREG, stat.S_IFSOCK)
     return False
 
 

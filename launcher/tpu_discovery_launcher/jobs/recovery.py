@@ -76,6 +76,13 @@ class Recovery:
         place = self._whereabouts.within(zone) if policy.on_loss else None
         self._check = LossCheck(self._whereabouts, [*self._lost, generation], self._wait, place=place)
 
+    def zones_in_use(self) -> list[str | None]:
+        """Return the zones in which a job that restarts has a TPU or a request."""
+        with contextlib.suppress(DiscoveryError):
+            if self._whereabouts and self._used:
+                return [each["zone"] for each in self._whereabouts.namesakes() if each["status"] != "gone"]
+        return []
+
     def note_run(self, started: float, time_limit: float | None) -> None:
         """Call this after each run. The time limit counts from the start of the first."""
         self.deadline = min(self.deadline, started + (time_limit or math.inf))

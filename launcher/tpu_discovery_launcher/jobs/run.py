@@ -56,8 +56,8 @@ def run_job(finder: JobFinder, plan: RunPlan) -> int:
     except JobOver as over:
         return over.status
     finally:
-        if job.place:
-            say_if_billed(job.place)
+        for place in job.places():
+            say_if_billed(place)
 
 
 def choose(workers: Sequence[JobWorker], ranks: Sequence[int] | None) -> list[JobWorker]:
@@ -72,7 +72,7 @@ def _interrupt(number: int) -> None:
 
 class _Job:
     def __init__(self, finder: JobFinder, plan: RunPlan) -> None:
-        self.place: JobFinder | None = None  # where its last TPU is
+        self._found: FoundJob | None = None
         self._finder = finder
         self._plan = plan
         self._policy = plan.policy
@@ -82,7 +82,7 @@ class _Job:
     def run(self) -> int:
         found = self._find_first()
         while True:
-            self.place = self._finder.within(project=found.project, zone=found.zone)
+            self._found = found
             self._recovery.settle(found.zone, found.generation)
             with contextlib.closing(HealthWatch(found, self._finder)) as health:
                 outcome = self._run_on(found, health)
@@ -90,10 +90,20 @@ class _Job:
                 return report_end(self._finder.name, outcome, health)
             found = self._recovery.after_loss(health.loss, health.words)
 
+    def places(self) -> list[JobFinder]:
+        """Return where its last TPU is, and any that is to follow it."""
+        found = self._found
+        zones = dict.fromkeys([*([found.zone] if found else []), *self._recovery.zones_in_use()])
+        return [self._finder.within(project=found.project if found else None, zone=zone) for zone in zones]
+
     def _find_first(self) -> FoundJob:
-        """With --restart, a TPU that Google has taken already is lost like any other."""
+        """With --restart, a TPU that Google has taken already, or that is unwell, is like any later one."""
+        wait = self._plan.wait
         try:
-            return self._finder.find(self._plan.wait)
+            if self._policy.restart and wait:  # or one that is born unwell would never be replaced
+                self._finder.allowing_unhealthy().find(wait)
+                wait = None
+            return self._finder.find(wait)
         except (Gone, NotReady) as error:
             taken = error.problem.get("ending") in BY_GOOGLE
             if not (self._policy.restart and (taken or error.code == "unhealthy")):

@@ -180,7 +180,7 @@ def test_retries_run_a_failed_program_again_and_the_log_marks_that(cluster):
     assert re.findall(r"Z (.*)", logs.errors)[1:3] == ["ended: failed, status 3", "restarted, as run 2"]
 
 
-@pytest.mark.parametrize("when", ["running", "waiting"])
+@pytest.mark.parametrize("when", ["running", pytest.param("waiting", marks=pytest.mark.slow)])
 def test_what_is_cancelled_does_not_run_again(cluster, when):
     homes = cluster.create(A)
     run = cluster.start_job("--restart", "--retries", 3)
@@ -202,12 +202,16 @@ def test_a_time_limit_needs_no_watcher(cluster):
 
 def test_a_stall_names_the_worker_that_fell_silent_first_and_counts_for_retries(cluster):
     cluster.create(A, B)
-    script = "echo running; [ $TPU_WORKER_ID = 0 ] && sleep 0.7 && echo more; sleep 600"
+    script = """
+        if [ $TPU_WORKER_ID = 1 ]; then echo last; touch ../silent; exec sleep 600; fi
+        until rm ../silent; do sleep 0.05; done; for n in 1 2 3 4 5; do echo $n; sleep 0.1; done; sleep 600
+    """
     run = cluster.start("run", "train", *JAX, "--stall-limit", 1, "--retries", 1, "--", "sh", "-c", script)
     assert "error: No worker has printed for 1 s. train-w1 fell silent first." in run.ends(124).errors
     assert "Retry 1 of 1" in run.errors
 
 
+@pytest.mark.slow
 def test_the_log_is_private_and_bounded_and_says_what_it_dropped(cluster):
     (home,) = cluster.create(A)
     detach(cluster, script="head -c 80000000 /dev/zero | tr '\\0' x | fold -w 9999; echo; echo last")
@@ -229,7 +233,7 @@ def test_a_job_runs_and_is_logged_although_nothing_can_be_saved(cluster):
     assert cluster.start("run", "train", *JAX, "--", "echo", "next").ends().lines == ["train-w0: next"]
 
 
-@pytest.mark.parametrize("flags", [(), JAX], ids=["plain", "job"])
+@pytest.mark.parametrize("flags", [pytest.param((), marks=pytest.mark.slow), JAX], ids=["plain", "job"])
 def test_a_slow_reader_of_a_non_blocking_pipe_gets_every_line(cluster, flags):
     (home,) = cluster.create(A)
     source, sink = os.pipe()

@@ -14,6 +14,10 @@ ELSEWHERE = TRAIN.replace(ZONE, "europe-west4-a")
 REQUEST = TRAIN.replace("nodes", "queuedResources")
 
 
+def slow(value):
+    return pytest.param(value, marks=pytest.mark.slow)
+
+
 def fall_ill(cluster):
     cluster.cloud.update(TRAIN, health="UNHEALTHY_MAINTENANCE")
 
@@ -27,7 +31,7 @@ def create(cluster, *flags):
     )
 
 
-@pytest.mark.parametrize("end", ["0", "134", "vanishes"])
+@pytest.mark.parametrize("end", ["0", slow("134"), "vanishes"])
 def test_however_the_job_ends_on_an_unwell_tpu_it_waits_for_the_preemption(cluster, end):
     (home,) = cluster.create(A)
     run = cluster.start_job(*RESTART, "--connect-timeout", 1)
@@ -52,7 +56,7 @@ def test_a_program_that_saves_and_exits_just_before_the_tpu_turns_unwell_has_not
     run.says("Waiting up to 1800 s")
 
 
-@pytest.mark.parametrize("how", ["repair", "reboot", "new disk", "shutdown"])
+@pytest.mark.parametrize("how", [slow("repair"), "reboot", "new disk", "shutdown"])
 def test_the_job_runs_again_on_the_same_tpu_with_no_on_loss(cluster, how):
     first, second = cluster.create(A, B)
     run = cluster.start_job(*RESTART, workers=2)
@@ -102,7 +106,7 @@ def test_a_failure_while_google_is_down_is_judged_once_it_is_back(cluster, preem
         assert "so the program failed" in run.ends(3).errors
 
 
-@pytest.mark.parametrize("queued", [(), ("--queued",)])
+@pytest.mark.parametrize("queued", [(), slow(("--queued",))])
 def test_a_tpu_that_does_not_recover_is_replaced(cluster, queued):
     home = cluster.boot(A)
     if queued:
@@ -121,6 +125,22 @@ def test_a_tpu_that_is_taken_before_the_first_start_is_replaced(cluster):
     cluster.cloud.preempt(TRAIN)
     run = cluster.start_job("--restart", "--on-loss", create(cluster))
     assert "Restart 1 of 10" in run.errors
+
+
+@pytest.mark.slow
+def test_a_first_tpu_that_is_born_unwell_is_replaced(cluster):
+    cluster.create(A, health="UNHEALTHY_MAINTENANCE")
+    cluster.start_job("--restart", "--on-loss", create(cluster), "--repair-timeout", 1, "--wait")
+    assert (cluster.home(B) / "pids").exists()
+
+
+def test_an_interrupted_wait_names_the_tpu_that_is_on_its_way(cluster):
+    cluster.create(A)
+    run = cluster.start_job("--restart")
+    cluster.cloud.preempt(TRAIN)
+    cluster.cloud.create(ELSEWHERE, state="CREATING")
+    run.says("CREATING").process.terminate()
+    assert run.ends(143).errors.endswith("--zone europe-west4-a`.\n")
 
 
 def test_a_next_tpu_that_is_taken_before_it_is_ready_is_asked_for_again(cluster):

@@ -79,6 +79,8 @@ class Access:
     def explain(self, worker: JobWorker, said: str) -> SshFailure:
         """Learn from a try that ended with ssh's own status, before the command had answered."""
         tries, cause = self._tries[worker.name], cause_of(said)
+        if tries.external:
+            self._lookups.description(again=True)
         if cause in (Cause.DENIED, Cause.TOO_MANY_KEYS):
             advice = self._after_denial(tries, cause)
         elif cause in (Cause.CHANGED_KEY, Cause.UNKNOWN_KEY):

@@ -48,8 +48,8 @@ class Lookups:
         self._os_login = _Shared(self._find_os_login, clock)
         self._slices: dict[int, _Shared[list[Guest]]] = {}
 
-    def description(self) -> Description | None:
-        return self._description.get()
+    def description(self, *, again: bool = False) -> Description | None:
+        return self._description.get(again=again)
 
     def require_description(self) -> Description:
         if (found := self.description()) is None:
@@ -91,10 +91,14 @@ class Lookups:
         return same[0] if len(same) == 1 else None
 
     def _describe(self) -> Description:
-        description = self._job.describe()
-        if description["generation"] != self._job.generation:
-            raise Unavailable(f"{description['name']!r} has been replaced. Try again.")
-        return description
+        """A repair may give a worker another external address, and so the same TPU a new generation."""
+        now, last = self._job.describe(), self._description.value
+        same = last and last.get("uid") and last["uid"] == now.get("uid")
+        if not (now["generation"] == self._job.generation or same):
+            raise Unavailable(f"{now['name']!r} has been replaced. Try again.")
+        if not all(each["address"] for each in now["workers"]):
+            raise Unavailable(f"{now['name']!r} is {now['state']}, and has no addresses. Try again.")
+        return now
 
     def _find_os_login(self) -> str | None:
         description = self.description()

@@ -195,7 +195,8 @@ class Session:
 
     def _status(self) -> Reply:
         holder = self._holder()
-        own = holder.state if holder and holder.is_own else self._store.latest()
+        started = holder and holder.is_own and holder.state["phase"] != "claimed"  # a claim may be given up
+        own = holder.state if holder and started else self._store.latest()
         other = holder.state if holder and not holder.is_own and not holder.has_ended else None
         running = holder and not holder.has_ended
         tag = self._tag(holder.state) if holder and running else None

@@ -210,7 +210,7 @@ class Supervisor:
 
     def _obey(self, session: _Session, order: Order) -> None:
         session.heard = time.monotonic()
-        if order.get("watcher"):
+        if order.get("watcher") and not (order["want"] == "follow" and self._state["phase"] == "claimed"):
             self._heard = session.heard
         if not order.get("nudge"):
             session.order = order
