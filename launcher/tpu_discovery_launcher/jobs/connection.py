@@ -194,7 +194,8 @@ def give_up_if_final(failure: Dropped) -> None:
 
 
 def _last_lines(said: str) -> str:
-    return " ".join([line.strip() for line in said.splitlines() if line.strip()][-3:])
+    words = " ".join([line.strip() for line in said.splitlines() if line.strip()][-3:])
+    return words and f"{words.rstrip('.')}."
 
 
 @functools.cache

@@ -68,6 +68,7 @@ class Access:
         self._ssh, self._client, self._job = ssh, ssh.client, job
         self._lookups = Lookups(job, ssh.google, clock)
         self._tries: dict[str, _Tries] = {}
+        self._client.general_settings()  # a mistake in them is no failure to connect
         if ssh.gcloud:
             self._check_iap()
 

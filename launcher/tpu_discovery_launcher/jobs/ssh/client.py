@@ -87,6 +87,10 @@ class Client:
             found[keyword] = f"{found[keyword]}\n{value}" if keyword in found else value
         return found
 
+    def general_settings(self) -> Settings:
+        """Return what holds for any host. Raise InvalidRequest if ssh rejects the flags or the config."""
+        return self.settings("tpu.invalid", "CanonicalizeHostname=no")
+
     def names_user(self, theirs: Settings) -> bool:
         with suppress(KeyError):  # a container's user may have no name
             return "user" in self.given or theirs.get("user") != pwd.getpwuid(os.getuid()).pw_name

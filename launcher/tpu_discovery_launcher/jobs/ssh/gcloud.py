@@ -103,9 +103,7 @@ def tunnel(program: str, instance: str, project: str, zone: str) -> str:
 def _default_user() -> str:
     """Return the user that ssh would log in as. A new TPU's address is not known, so `Host *` decides."""
     with suppress(DiscoveryError, KeyError, OSError):
-        theirs = (
-            Client(None, ()).settings("tpu.invalid", "CanonicalizeHostname=no") if shutil.which("ssh") else {}
-        )
+        theirs = Client(None, ()).general_settings() if shutil.which("ssh") else {}
         if user := check_user(theirs.get("user") or getpass.getuser()):
             return user
     raise InvalidRequest("Cannot tell which user ssh would log in as. Give --ssh-user, or --no-ssh-key.")
