@@ -46,7 +46,8 @@ def start(command: list[str], variables: dict[str, str], tag: int, streams: Iter
     ignored = (signal.SIGPIPE, signal.SIGXFSZ)
 
     def spawn(line: list[str]) -> int:
-        return os.posix_spawnp(line[0], line, environ, file_actions=actions, setsid=True, setsigdef=ignored)
+        # Not `setsid`, which a Python that was built for an old libc lacks, as conda's is.
+        return os.posix_spawnp(line[0], line, environ, file_actions=actions, setpgroup=0, setsigdef=ignored)
 
     limits = resource.getrlimit(_RLIMIT_LOCKS)
     with contextlib.suppress(ValueError):

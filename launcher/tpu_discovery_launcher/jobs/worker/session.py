@@ -92,6 +92,7 @@ class Session:
         self._hold = f"\0tpu-discovery/{os.stat('/proc/self/ns/pid').st_ino}/{address[:64]}"
         self._supervisor: _Peer | None = None
         self._has_started = False
+        self._forks = 0
         self._last_state: object = None
 
     def answer(self, order: Order) -> tuple[Reply, bytes]:
@@ -102,10 +103,15 @@ class Session:
         if order["want"] == "nothing":
             self._supervisor = None  # which gives up a claim
             return {}, b""
+        forks = self._forks
         if not self._supervisor and (holder := self._join(order)):
             return {"holder": holder}, b""
+        starting = "spec" in order and (order["want"] == "start" or self._forks > forks)
         reply, data = self._ask_supervisor(order) or self._read_disk(order)
         job = reply["job"]
+        if starting and not (job or reply["cancelled"] or self._has_started):
+            # Another might die in the same way, or run the program a second time.
+            return {"error": "the process that was to watch the program has died"}, b""
         if order["want"] == "stop" and (job is None or job["phase"] == "ended"):
             tag = processes.tag_of(self._address, order["job"], order["run"])
             if not (job and job["left"]):
@@ -160,6 +166,10 @@ class Session:
                     if error.errno == errno.EADDRINUSE:
                         return False
                     raise
+            with contextlib.suppress(ChildProcessError):
+                while os.waitpid(-1, os.WNOHANG)[0]:  # one ends each time that a claim is given up
+                    pass
+            self._forks += 1
             ours, theirs = socket.socketpair()
             with theirs:
                 if os.fork() == 0:
