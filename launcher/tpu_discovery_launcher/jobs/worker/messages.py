@@ -46,6 +46,7 @@ class JobState(TypedDict):
     job_status: int | None  # the whole job's, if a watcher stopped it
     busy: list[Process]  # other processes that held a chip at its start, or when it failed
     left: list[int]  # processes that could not be ended
+    log_end: int  # the offset after its last record, once it has ended
 
 
 class Process(TypedDict):

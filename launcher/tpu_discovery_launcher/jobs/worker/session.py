@@ -17,7 +17,7 @@ import sys
 import time
 
 from . import processes
-from .store import Store
+from .store import Store, last_record
 from .supervisor import GIVE_WAY, Supervisor, encode, peer_of
 
 TYPE_CHECKING = False
@@ -197,6 +197,10 @@ class Session:
         job, offset = order["job"], order["offset"]
         at, data, more = (0, b"", False) if offset is None else self._store.log(job).read(offset)
         state = self._store.load(job, order["run"])
+        if state and offset is not None and at + len(data) < state["log_end"]:
+            more = more or bool(data)
+            if not data:
+                at, data = last_record(state)  # by which the reader knows how much is missing
         if order["wait"] and not data and state == self._last_state:
             self._orders.line()  # a nudge
         self._last_state = state

@@ -43,6 +43,16 @@ def records(data: bytes) -> Iterator[tuple[int, float, bytes]]:
         yield kind, moment, data[position - size : position]
 
 
+def end_mark(state: JobState) -> bytes:
+    return f"ended: {state['ending']}, status {state['status']}".encode()
+
+
+def last_record(state: JobState) -> tuple[int, bytes]:
+    """Return the offset and bytes of an ended run's last record, for a log that has lost it."""
+    record = _encode(MARK, state["ended"] or 0, end_mark(state))
+    return state["log_end"] - len(record), record
+
+
 class Store:
     def __init__(self, address: str) -> None:
         self._root = os.path.expanduser("~/.local/state/tpu-discovery")
@@ -55,14 +65,13 @@ class Store:
         path = f"{self._folder}/{state['id']}/{state['run']}.json"
         try:
             self._make(state["id"])
-            with open(f"{path}.new", "w", opener=_private) as file:
-                json.dump(state, file)
-                file.flush()
-                if state["phase"] == "ended":  # or a reboot could make a finished job run again
-                    os.fsync(file.fileno())
+            _write(f"{path}.new", "w", state)
             os.replace(f"{path}.new", path)
         except OSError:
-            return False
+            try:
+                _write(path, "r+", state)  # on a full disk, the old file's last block still has room
+            except OSError:
+                return False
         return True
 
     def load(self, job: str, run: int) -> JobState | None:
@@ -141,7 +150,7 @@ class Log:
                 self._file = _private(self._path(offset), os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
 
     def append(self, kind: int, data: bytes) -> None:
-        record = _HEADER.pack(kind, time.time(), len(data)) + data
+        record = _encode(kind, time.time(), data)
         if self.end + len(record) - self._starts[-1] > _SEGMENT_BYTES:
             self.begin(self.end)
         self._memory[self._starts[-1]] += record
@@ -188,6 +197,18 @@ class Log:
 
     def _path(self, start: int) -> str:
         return f"{self._folder}/{start}.log"
+
+
+def _encode(kind: int, moment: float, data: bytes) -> bytes:
+    return _HEADER.pack(kind, moment, len(data)) + data
+
+
+def _write(path: str, mode: str, state: JobState) -> None:
+    with open(path, mode, opener=_private) as file:
+        file.write(json.dumps(state))
+        file.truncate()
+        if state["phase"] == "ended":  # or a reboot could make a finished job run again
+            os.fsync(file.fileno())
 
 
 def _private(path: str, flags: int) -> int:

@@ -18,7 +18,7 @@ import struct
 import time
 
 from . import processes
-from .store import LOG_BYTES, MARK, RUN_OFFSET, STDERR, STDOUT, Log, Store
+from .store import LOG_BYTES, MARK, RUN_OFFSET, STDERR, STDOUT, Log, Store, end_mark
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -57,6 +57,10 @@ class _Session:
         self.heard = time.monotonic()
         self.watched_to: int | None = None
 
+    def is_watching(self, patience: float) -> bool:
+        """A connection can stay open for hours after its watcher has gone."""
+        return self.watched_to is not None and time.monotonic() - self.heard < patience
+
 
 class Supervisor:
     def __init__(self, order: Order, hold: socket.socket | None, creator: socket.socket) -> None:
@@ -73,7 +77,7 @@ class Supervisor:
         self._unread: bytes | None = None
         self._child: int | None = None
         self._stopping: processes.Stopping | None = None
-        self._cancelled = self._leaving = False
+        self._cancelled = self._leaving = self._is_saved = False
         self._heard = self._printed = self._ended = time.monotonic()
         self._deadline: float | None = None
         self._state: JobState = {
@@ -94,6 +98,7 @@ class Supervisor:
             "job_status": None,
             "busy": processes.chip_holders() if hold else [],
             "left": [],
+            "log_end": 0,
         }
 
     def run(self) -> None:
@@ -109,6 +114,8 @@ class Supervisor:
                 self._answer(session)
             self._transfer(woken)
             self._advance()
+        if self._store and self._state["phase"] == "ended" and not self._is_saved:
+            self._store.save(self._state)  # the disk may have room by now
         if self._hold:
             self._hold.close()  # before any session hears of the end
 
@@ -155,9 +162,8 @@ class Supervisor:
         patience = _WATCHER_SECONDS if self._hold else float("inf")
         limit = LOG_BYTES // (2 if self._hold else 16) + _LAST_OUTPUT_BYTES * (self._child is None)
         return any(
-            self._log.end - session.watched_to > limit and time.monotonic() - session.heard < patience
+            session.is_watching(patience) and self._log.end - (session.watched_to or 0) > limit
             for session in self._sessions
-            if session.watched_to is not None
         )
 
     def _read_output(self, pipe: int) -> None:
@@ -199,7 +205,7 @@ class Supervisor:
         except OSError:
             data = b""
         if data == GIVE_WAY and self._state["phase"] == "ended":
-            self._leaving = all(each.watched_to is None for each in self._sessions)
+            self._leaving = not any(each.is_watching(_WATCHER_SECONDS) for each in self._sessions)
         elif data and session.trusted:
             *lines, session.received = (session.received + data).split(b"\n")
             for line in filter(None, lines):
@@ -331,8 +337,10 @@ class Supervisor:
     def _end(self) -> None:
         state = self._state
         state["phase"], state["left"] = "ended", sorted(self._stopping.left) if self._stopping else []
-        self._log.append(MARK, f"ended: {state['ending']}, status {state['status']}".encode())
+        self._log.append(MARK, end_mark(state))
+        state["log_end"] = self._log.end
         for pipe in self._outputs:
             os.close(pipe)
         self._outputs.clear()
-        self._leaving |= bool(self._store and self._store.save(state) and self._log.is_saved)
+        self._is_saved = bool(self._store and self._store.save(state))
+        self._leaving |= self._is_saved and self._log.is_saved
