@@ -106,6 +106,7 @@ GROUPS = {
         "nginx": (conda, "nginx"),
         "prometheus": (debian, "prometheus"),
         "jax": (pip, "jax==0.10.2", "jaxlib==0.10.2"),
+        "python3.8": (conda, "python=3.8"),  # the oldest that a TPU image has
         "python3.9": (python, "3.9"),
         "python3.11": (python, "3.11"),
         # The stock resolver needs the last two to resolve a name.

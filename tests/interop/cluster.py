@@ -64,9 +64,14 @@ class Job:
     def errors(self):
         return self._err.read_text()
 
-    def says(self, text):
-        eventually(lambda: text in self.output or self.process.poll() is not None, _PATIENCE)
-        assert text in self.output, self.errors
+    def says(self, text, times=1):
+        eventually(lambda: self.output.count(text) >= times or self.process.poll() is not None, _PATIENCE)
+        assert self.output.count(text) >= times, self.errors
+
+    def tells(self, text, times=1):
+        """As `says`, for standard error."""
+        eventually(lambda: self.errors.count(text) >= times or self.process.poll() is not None, _PATIENCE)
+        assert self.errors.count(text) >= times, self.errors
 
     def ends(self, status=0):
         """Return the output of a job that exits with `status`."""

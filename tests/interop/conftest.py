@@ -1,7 +1,10 @@
 import pytest
 
+from tests.interop.cluster import Cluster
+from tests.interop.job_rig import JobRig
 from tests.interop.kube import ApiServer
 from tests.interop.machine import commit_checkout
+from tests.interop.sshd import Hosts
 
 
 @pytest.fixture(scope="session")
@@ -15,3 +18,9 @@ def repository(tmp_path_factory):
 def apiserver(tmp_path_factory):
     with ApiServer(tmp_path_factory.mktemp("apiserver")) as server:
         yield server
+
+
+@pytest.fixture
+def rig(tmp_path):
+    with Hosts(tmp_path / "hosts") as hosts, Cluster("jax", tmp_path) as cluster:
+        yield JobRig(cluster, hosts)

@@ -2,78 +2,16 @@
 
 import json
 import os
+import re
 import signal
 import sys
-from functools import cached_property
 
 import pytest
 
-from tests.interop.cluster import PROJECT, ZONE, Cluster, node
+from tests.interop.cluster import PROJECT, ZONE, node
+from tests.interop.job_rig import ADDRESSES, jobs_on, lines
 from tests.interop.machine import tool
-from tests.interop.sshd import Hosts
 from tests.running import COMMAND, eventually
-from tpu_discovery import NotFound
-from tpu_discovery_service.emulator.server import Emulator
-
-ADDRESSES = ("127.0.0.4", "127.0.0.2", "127.0.0.3")
-REQUEST = f"projects/{PROJECT}/locations/{ZONE}/queuedResources/train"
-OTHER_ZONE = "europe-west4-a"
-NEW_ADDRESSES = ("127.0.0.7", "127.0.0.6")
-# Processes that leave their parent, their session or their variables, and one that ignores SIGTERM.
-SPRAWL = """
-setsid -f sleep 600
-(env -i sleep 600 &)
-env -i setsid -f sleep 600
-(trap '' TERM; exec sleep 600) &
-echo running
-while [ ! -e fail ]; do sleep 0.05; done
-exit 3
-"""
-
-
-class Rig:
-    def __init__(self, cluster, hosts):
-        self.cluster, self.hosts = cluster, hosts
-
-    @cached_property
-    def api_url(self):
-        return self.cluster.enter_context(Emulator(grpc_bind=None, cloud=self.cluster.cloud)).url
-
-    def tpu(self, name="train", addresses=ADDRESSES, **settings):
-        self.cluster.create(name, *addresses)
-        return [self.hosts.start(address, **settings) for address in addresses]
-
-    def queued_tpu(self):
-        self.cluster.cloud.queue(REQUEST, addresses=ADDRESSES[:1], state="ACTIVE")
-        eventually(lambda: self.cluster.service.get("/tpus/train/master").status == 200)
-        return self.hosts.start(ADDRESSES[0])
-
-    def line(self, command):
-        """A shell command line for `create` or `delete`."""
-        return f"{COMMAND} {command} --project {PROJECT} --api-endpoint {self.api_url}"
-
-    def start(self, *arguments, command="run"):
-        return self.cluster.start(COMMAND, command, "--timeout", 60, *arguments, PATH=self.hosts.path)
-
-    def sprawl(self, *flags, workers=3):
-        job = self.start("train", "--grace", 1, *flags, "--", "sh", "-c", SPRAWL)
-        for worker in range(workers):
-            job.says(f"train-w{worker}: running")
-        return job
-
-
-@pytest.fixture
-def rig(tmp_path):
-    with Hosts(tmp_path / "hosts") as hosts, Cluster("jax", tmp_path) as cluster:
-        yield Rig(cluster, hosts)
-
-
-def lines(text):
-    return sorted(text.splitlines())
-
-
-def jobs_on(*hosts):
-    return [name for host in hosts for name in host.processes().values() if name == "sleep"]
 
 
 def test_each_worker_gets_its_own_variables_and_its_lines_are_prefixed_and_logged(rig, tmp_path):
@@ -81,9 +19,12 @@ def test_each_worker_gets_its_own_variables_and_its_lines_are_prefixed_and_logge
     script = 'set -- $SSH_CONNECTION; echo "$3 $TPU_WORKER_ID $JAX_COORDINATOR_ADDRESS"; printf oops >&2'
     job = rig.start("train", "--framework", "jax", "--log-dir", tmp_path / "logs", "--", "sh", "-c", script)
     assert lines(job.ends()) == [f"train-w{n}: {at} {n} 127.0.0.4:8482" for n, at in enumerate(ADDRESSES)]
-    assert lines(job.errors)[1:] == [f"train-w{n}: oops" for n in range(3)]
-    assert "connecting" in lines(job.errors)[0]
-    assert lines((tmp_path / "logs/train-w1.log").read_text()) == ["127.0.0.2 1 127.0.0.4:8482", "oops"]
+    first, *printed, last = job.errors.splitlines()
+    assert sorted(printed) == [f"train-w{n}: oops" for n in range(3)]
+    assert "connecting" in first
+    assert "still billed" in last
+    log = lines((tmp_path / "logs/train-w1.log").read_text())
+    assert [line for line in log if not line.startswith("--- ")] == ["127.0.0.2 1 127.0.0.4:8482", "oops"]
 
 
 def test_torchrun_is_told_the_chips(rig):
@@ -180,13 +121,27 @@ def test_a_missing_program_is_named(rig):
     assert "write `-- sh -c '...'`" in quoted.errors
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
-def test_a_signal_stops_the_job_before_run_exits(rig, number):
+@pytest.mark.parametrize(
+    ("number", "flags"),
+    [(signal.SIGINT, ["--restart"]), (signal.SIGTERM, ["--restart"]), (signal.SIGHUP, [])],
+)
+def test_a_signal_stops_the_job_before_run_exits(rig, number, flags):
     hosts = rig.tpu()
-    job = rig.sprawl("--restart")
+    job = rig.sprawl(*flags)
     os.killpg(job.process.pid, number)  # as a terminal does
     job.ends(128 + number)
     assert jobs_on(*hosts) == []
+
+
+def test_a_job_outlives_a_hang_up_and_no_process_outlives_cancel(rig):
+    hosts = rig.tpu()
+    job = rig.sprawl("--restart")
+    os.killpg(job.process.pid, signal.SIGHUP)
+    job.ends(129)
+    assert [worker["job"]["state"] for worker in rig.ps()] == ["running"] * 3
+    rig.ask("cancel")
+    assert jobs_on(*hosts) == []
+    eventually(lambda: not any(host.processes() for host in hosts))
 
 
 def test_the_job_gets_its_grace_period_and_its_last_words_are_shown(rig):
@@ -198,7 +153,7 @@ def test_the_job_gets_its_grace_period_and_its_last_words_are_shown(rig):
     assert "train-w0: saved" in job.ends(130)
 
 
-def test_workers_stop_the_job_when_run_is_killed(rig):
+def test_workers_stop_a_plain_command_when_run_is_killed(rig):
     hosts = rig.tpu()
     rig.sprawl().process.kill()
     eventually(lambda: not any(host.processes() for host in hosts))
@@ -214,7 +169,7 @@ def test_workers_stop_the_job_when_the_heartbeat_ends_and_not_before(rig):
     eventually(lambda: not jobs_on(*hosts))
     job.process.send_signal(signal.SIGCONT)
     job.ends(255)
-    assert "silent for too long, or it is shutting down. The TPU is still ready." in job.errors
+    assert "since it heard nothing for --heartbeat-timeout. The TPU is still ready." in job.errors
 
 
 def test_a_worker_stops_a_job_whose_unread_output_has_filled_every_buffer(rig):
@@ -229,16 +184,20 @@ def test_a_worker_stops_a_job_whose_unread_output_has_filled_every_buffer(rig):
     job.process.kill()
 
 
-def test_a_job_that_saves_and_exits_with_0_as_its_host_shuts_down_has_not_finished(rig):
+@pytest.mark.parametrize("flags", [(), ("--framework", "jax")])
+def test_a_job_that_saves_and_exits_with_0_as_its_host_shuts_down_has_not_finished(rig, flags):
     (host,) = rig.tpu(addresses=ADDRESSES[:1])
-    job = rig.start("train", "--", "sh", "-c", "trap 'exit 0' TERM; echo running; sleep 600 & wait")
+    script = "trap 'exit 0' TERM; echo running; sleep 600 & wait"
+    job = rig.start("train", *flags, "--on-loss", "echo told", "--", "sh", "-c", script)
     job.says("running")
-    for pid, name in sorted(host.processes().items()):  # as systemd ends a login's processes
-        if name == "sh":
-            os.kill(pid, signal.SIGTERM)
-    eventually(lambda: "to hear whether the TPU is lost" in job.errors)
+    rig.cluster.cloud.maintain(node("train"))
+    host.kill("", signal.SIGTERM)  # as systemd ends a login's processes
+    eventually(lambda: not jobs_on(host))
+    host.switch_off()
+    job.tells("Out of touch")
     rig.cluster.preempt("train")
     job.ends(5)
+    assert "told\n" in job.errors
 
 
 def test_a_job_that_kills_its_own_group_leaves_nothing(rig):
@@ -255,17 +214,24 @@ def test_output_that_a_filter_writes_just_after_the_end_is_kept(rig):
     assert job.ends() == "train-w0: result\n"
 
 
-def test_a_dropped_connection_stops_the_job_and_never_runs_it_again(rig):
+def test_a_dropped_connection_stops_a_plain_command_and_never_runs_it_again(rig):
     hosts = rig.tpu()
-    job = rig.sprawl("--restart", "--heartbeat-timeout", 5)
-    for pid, name in hosts[2].processes().items():
-        if name.startswith("sshd"):
-            os.kill(pid, signal.SIGKILL)
+    job = rig.sprawl("--retries", 1)
+    hosts[2].kill("sshd")
     assert job.ends(255).count("running") == 3
-    assert "error: The connection to train-w2 (127.0.0.3) dropped." in job.errors
+    assert "error: The connection to train-w2 dropped." in job.errors
+    assert jobs_on(*hosts) == []
+
+
+def test_a_worker_that_cannot_confirm_the_stop_is_named(rig):
+    hosts = rig.tpu()
+    job = rig.sprawl("--restart")
+    hosts[2].switch_off()
+    job.tells("Out of touch with train-w2")
+    job.process.terminate()
+    job.ends(143)
     assert "No word from train-w2" in job.errors
-    eventually(lambda: not jobs_on(*hosts))
-    assert hosts[2].log.count("Accepted") == 1
+    assert jobs_on(*hosts) == []
 
 
 def test_no_worker_starts_until_a_late_sshd_has(rig):
@@ -284,8 +250,7 @@ def test_nothing_starts_if_one_worker_cannot_be_reached(rig):
     host = rig.hosts.start(ADDRESSES[0])
     job = rig.start("train", "--connect-timeout", 5, "--", "touch", "ran")
     job.ends(255)
-    assert "error: Cannot connect to train-w1 (127.0.0.2)" in job.errors
-    assert "Connection refused" in job.errors.splitlines()[-1]
+    assert re.search(r"error: Cannot connect to train-w1 \(127.0.0.2\).*Connection refused", job.errors)
     eventually(lambda: not host.processes())
     assert not (host.home / "ran").exists()
 
@@ -371,260 +336,6 @@ def test_slices_run_as_one_job_or_alone(rig):
     alone = rig.start("big-1", *show)
     assert alone.ends() == "big-1-w0: 0/1\n"
     assert "one slice of 'big'" in alone.errors
-
-
-def test_a_loss_stops_the_job_and_runs_the_users_command(rig):
-    hosts = rig.tpu()
-    job = rig.sprawl("--on-loss", "echo told $((1 + 1))")
-    rig.cluster.preempt("train")
-    assert "told" not in job.ends(5)
-    assert "error: The job has lost its TPU (PREEMPTED)." in job.errors
-    assert job.errors.endswith("told 2\n")
-    assert jobs_on(*hosts) == []
-
-
-def test_a_loss_ends_run_although_the_hosts_hang(rig):
-    (host,) = rig.tpu(addresses=ADDRESSES[:1])
-    job = rig.sprawl(workers=1)
-    for pid in host.processes():
-        os.kill(pid, signal.SIGSTOP)
-    rig.cluster.preempt("train")
-    job.ends(5)
-
-
-def test_a_host_that_vanishes_before_its_preemption_is_listed_counts_as_a_loss(rig):
-    hosts = rig.tpu()
-    job = rig.sprawl()
-    hosts[0].switch_off()
-    eventually(lambda: "to hear whether the TPU is lost" in job.errors)
-    rig.cluster.preempt("train")
-    job.ends(5)
-
-
-def test_a_failure_during_an_outage_is_not_blamed_on_the_program(rig):
-    hosts = rig.tpu()
-    job = rig.sprawl()
-    rig.cluster.service.stop()
-    eventually(lambda: "The job runs on" in job.errors)
-    (hosts[0].home / "fail").touch()
-    job.ends(3)
-    assert "train-w0 failed first, with status 3. Whether the TPU was lost is not known." in job.errors
-
-
-def test_restart_waits_for_a_new_generation_and_has_a_limit(rig, tmp_path):
-    rig.tpu()
-    job = rig.sprawl("--restart", "--max-restarts", 1, "--on-loss", f"echo once >> {tmp_path}/lost")
-    rig.cluster.preempt("train")
-    eventually(lambda: "waiting for a new TPU" in job.errors)
-    rig.cluster.cloud.delete(node("train"))
-    new = rig.tpu(addresses=NEW_ADDRESSES)
-    eventually(lambda: job.output.count("running") == 5)
-    rig.cluster.preempt("train")
-    job.ends(5)
-    assert "Raise --max-restarts" in job.errors
-    assert (tmp_path / "lost").read_text() == "once\n"
-    assert jobs_on(*new) == []
-
-
-def test_restart_waits_while_the_name_is_requested_in_two_zones(rig):
-    rig.queued_tpu()
-    cloud, other = rig.cluster.cloud, REQUEST.replace(ZONE, OTHER_ZONE)
-    job = rig.start(
-        "train", "--restart", "--grace", 1, "--", "sh", "-c", "echo running; test -e new || sleep 600"
-    )
-    job.says("train-w0: running")
-    cloud.advance(REQUEST, "SUSPENDING")
-    eventually(lambda: "Restart 1" in job.errors)
-    cloud.queue(REQUEST)
-    cloud.queue(other, addresses=NEW_ADDRESSES[:1])
-    eventually(lambda: "ambiguous" in job.errors)
-    (rig.hosts.start(NEW_ADDRESSES[0]).home / "new").touch()
-    cloud.advance(other, "ACTIVE")
-    cloud.delete(REQUEST)
-    assert job.ends().count("running") == 2
-
-
-def test_a_second_loss_soon_after_backs_off(rig):
-    rig.tpu(addresses=ADDRESSES[:1])
-    job = rig.sprawl("--restart", workers=1)
-    rig.cluster.cloud.delete(node("train"))
-    rig.tpu(addresses=NEW_ADDRESSES[:1])
-    eventually(lambda: job.output.count("running") == 2)
-    rig.cluster.preempt("train")
-    eventually(lambda: "Restart 2 of 10, in 10 s." in job.errors)
-    assert "Restart 1 of 10.\n" in job.errors
-    job.process.send_signal(signal.SIGINT)
-    job.ends(130)
-
-
-def test_a_failed_on_loss_command_ends_the_run(rig):
-    rig.tpu(addresses=ADDRESSES[:1])
-    job = rig.sprawl("--restart", "--on-loss", "exit 9", workers=1)
-    rig.cluster.preempt("train")
-    job.ends(5)
-    assert "The --on-loss command failed, with status 9" in job.errors
-
-
-def test_an_on_loss_command_that_found_no_capacity_is_tried_again_within_the_limit(rig):
-    rig.tpu(addresses=ADDRESSES[:1])
-    job = rig.sprawl("--restart", "--max-restarts", 2, "--on-loss", "echo asking; exit 5", workers=1)
-    rig.cluster.preempt("train")
-    job.ends(5)
-    assert job.errors.count("asking\n") == 2
-    assert "with status 5. No restart is left, of 2." in job.errors
-
-
-def test_a_restart_goes_on_if_on_loss_fails_because_the_tpu_is_back(rig, tmp_path):
-    rig.tpu(addresses=ADDRESSES[:1])
-    refuse = f"echo asking; until [ -e {tmp_path}/back ]; do sleep 0.05; done; exit 2"
-    job = rig.sprawl("--restart", "--on-loss", refuse, workers=1)
-    rig.cluster.preempt("train")
-    eventually(lambda: "asking" in job.errors)
-    rig.tpu(addresses=NEW_ADDRESSES[:1])
-    (tmp_path / "back").touch()
-    eventually(lambda: job.output.count("running") == 2)
-    assert "the name has a TPU again" in job.errors
-
-
-CREATE = f"create train --queued --replace --zone {ZONE} --accelerator-type v6e-4 --version base"
-
-
-def assert_on_loss_did_not_run(job):
-    job.ends(5)
-    assert "asking\n" not in job.errors
-    assert job.errors.endswith("so --on-loss is not run.\n")
-
-
-@pytest.mark.parametrize(("seen", "flags"), [("DELETING", ["--restart"]), (None, ["--restart"]), (None, [])])
-def test_on_loss_does_not_run_for_a_deleted_tpu(rig, seen, flags):
-    rig.tpu(addresses=ADDRESSES[:1])
-    job = rig.sprawl(*flags, "--on-loss", "echo asking", workers=1)
-    if seen:
-        rig.cluster.cloud.update(node("train"), state=seen)
-    else:
-        rig.cluster.cloud.delete(node("train"))
-    assert_on_loss_did_not_run(job)
-
-
-def test_on_loss_does_not_run_for_a_stopped_tpu(rig):
-    (host,) = rig.tpu(addresses=ADDRESSES[:1])
-    job = rig.sprawl("--restart", "--on-loss", "echo asking", "--heartbeat-timeout", 3, workers=1)
-    rig.cluster.cloud.update(node("train"), state="STOPPED")
-    eventually(lambda: rig.cluster.service.get("/tpus/train").json["state"] == "STOPPED")
-    host.switch_off()
-    assert_on_loss_did_not_run(job)
-
-
-@pytest.mark.parametrize("initiator", ["USER", "SERVICE"])
-def test_a_node_that_goes_before_its_request_says_why_is_waited_on(rig, initiator):
-    rig.queued_tpu()
-    job = rig.sprawl("--restart", "--on-loss", "echo asking; exit 9", workers=1)
-    rig.cluster.cloud.update(node("train"), state="DELETING")
-    eventually(lambda: "for Google to say who" in job.errors)
-    rig.cluster.cloud.delete(node("train"))
-    eventually(lambda: rig.cluster.service.get("/tpus/train").json["state"] == "ACTIVE")
-    rig.cluster.cloud.advance(REQUEST, "SUSPENDED", initiator=initiator)
-    job.ends(5)
-    assert ("asking\n" in job.errors) == (initiator == "SERVICE")
-
-
-@pytest.mark.parametrize("other", [REQUEST.replace(ZONE, OTHER_ZONE), f"{REQUEST}-old"])
-def test_another_requests_failure_is_not_taken_for_a_preemption(rig, other):
-    rig.cluster.cloud.queue(other, node_ids=["train"], state="FAILED")
-    rig.queued_tpu()
-    job = rig.sprawl("--restart", "--on-loss", "echo asking", workers=1)
-    rig.cluster.cloud.delete(REQUEST)
-    assert_on_loss_did_not_run(job)
-
-
-@pytest.mark.parametrize("when", ["asking", "Restart 2 of 10"])
-def test_a_preempted_tpu_that_is_deleted_between_two_tries_is_not_asked_for_again(rig, tmp_path, when):
-    rig.tpu(addresses=ADDRESSES[:1])
-    wait = f"until [ -e {tmp_path}/deleted ]; do sleep 0.05; done;" * (when == "asking")
-    job = rig.sprawl("--restart", "--on-loss", f"echo asking; {wait} exit 5", workers=1)
-    rig.cluster.preempt("train")
-    eventually(lambda: when in job.errors)
-    rig.cluster.cloud.delete(node("train"))
-    (tmp_path / "deleted").touch()
-    job.ends(5)
-    assert (job.errors.count("asking\n"), job.errors.endswith("is not run.\n")) == (1, True)
-
-
-@pytest.mark.parametrize("namesake", ["FAILED", "WAITING_FOR_RESOURCES"])
-def test_on_loss_is_tried_again_after_a_stockout_whatever_another_zone_has(rig, namesake):
-    other = REQUEST.replace(ZONE, OTHER_ZONE)
-    rig.cluster.cloud.queue(other, state="FAILED")
-    rig.tpu(addresses=ADDRESSES[:1])
-    rig.cluster.cloud.stock_out(ZONE)
-    rig.cluster.cloud.set_addresses(NEW_ADDRESSES[:1])
-    rig.hosts.start(NEW_ADDRESSES[0])
-    job = rig.sprawl("--restart", "--on-loss", rig.line(CREATE.replace("--queued", "")), workers=1)
-    rig.cluster.cloud.advance(other, namesake)
-    rig.cluster.cloud.preempt(node("train"))
-    eventually(lambda: "Restart 2 of 10" in job.errors)
-    rig.cluster.cloud.heal()
-    eventually(lambda: job.output.count("running") == 2, timeout=90)
-
-
-@pytest.mark.parametrize("ending", ["SUSPENDED", "deleted"])
-def test_on_loss_runs_again_for_a_replacement_that_is_lost_unseen_but_not_deleted(rig, tmp_path, ending):
-    cloud, new = rig.cluster.cloud, REQUEST.replace(ZONE, OTHER_ZONE)
-    rig.tpu(addresses=ADDRESSES[:1])
-    wait = f"echo asking; until [ -e {tmp_path}/made ]; do sleep 0.05; done; rm {tmp_path}/made"
-    job = rig.sprawl("--restart", "--on-loss", wait, workers=1)
-    rig.cluster.preempt("train")
-    eventually(lambda: "asking" in job.errors)
-    cloud.queue(new, state="SUSPENDED")
-    (tmp_path / "made").touch()
-    eventually(lambda: "Restart 2 of 10" in job.errors)
-    if ending == "deleted":  # the first TPU's preemption is still listed, and must not count again
-        cloud.delete(new)
-        job.ends(5)
-    eventually(lambda: job.errors.count("asking\n") == 1 + (ending != "deleted"), timeout=90)
-
-
-@pytest.mark.parametrize("when", ["running", "starting", "waiting in"])
-def test_delete_ends_a_job_that_would_make_its_tpu_again(rig, tmp_path, when):
-    cloud = rig.cluster.cloud
-    rig.queued_tpu()
-    cloud.stock_out(ZONE)
-    wait = f"until [ -e {tmp_path}/deleted ]; do sleep 0.05; done;" * (when == "starting")
-    job = rig.sprawl("--restart", "--on-loss", f"echo starting; {wait} {rig.line(CREATE)}", workers=1)
-    if when != "running":
-        cloud.advance(REQUEST, "SUSPENDED")
-        eventually(lambda: when in job.errors, timeout=90)
-    rig.cluster.start("sh", "-c", rig.line("delete train --yes")).ends()
-    (tmp_path / "deleted").touch()
-    cloud.heal()
-    job.ends(5)
-    assert cloud.calls().get("CreateQueuedResource", 0) == (when == "waiting in")
-    with pytest.raises(NotFound):
-        cloud.get(REQUEST)
-
-
-def test_a_replacement_that_is_deleted_after_on_loss_has_ended_is_not_waited_for(rig):
-    rig.tpu(addresses=ADDRESSES[:1])
-    job = rig.sprawl("--restart", "--on-loss", "true", workers=1)
-    rig.cluster.preempt("train")
-    eventually(lambda: "waiting for a new TPU" in job.errors)
-    rig.cluster.cloud.queue(REQUEST)
-    eventually(lambda: "WAITING_FOR_RESOURCES" in job.errors)
-    rig.cluster.cloud.delete(node("train"))
-    rig.cluster.cloud.delete(REQUEST)
-    job.ends(5)
-
-
-def test_an_interrupted_on_loss_command_gets_to_finish(rig):
-    rig.tpu(addresses=ADDRESSES[:1])
-    create = (
-        "sh -c 'trap \"sleep 1; echo withdrawn; exit 1\" TERM; echo creating; sleep 600 & wait'; echo next"
-    )
-    job = rig.sprawl("--restart", "--on-loss", create, workers=1)
-    rig.cluster.preempt("train")
-    eventually(lambda: "creating" in job.errors)
-    job.process.terminate()
-    job.ends(143)
-    assert job.errors.endswith("withdrawn\n")
 
 
 def test_a_closed_pipe_stops_the_job(rig):

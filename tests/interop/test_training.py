@@ -77,6 +77,10 @@ def test_the_job_finishes_on_a_new_tpu(tmp_path):
         assert min(map(int, starts[4:])) >= saved >= 4
         assert job.output.count(": finished\n") == 4
         assert "Restart 1 of 10." in job.errors
+        assert (
+            f"still billed, until you run `tpu-discovery delete train --project my-project --zone {SECOND}`"
+            in job.errors
+        )
         eventually(lambda: not any(machine.processes() for machine in machines[SECOND]))
         assert_nothing_in(cloud, FIRST)
 
