@@ -1,4 +1,6 @@
-"""Run the fault suite: two replicas, their clients and their jobs, through one fault after another."""
+"""Run the fault suite: two replicas, their clients and their jobs through one fault after another, and then
+launched jobs through several at once.
+"""
 
 import argparse
 import os
@@ -12,6 +14,7 @@ from pathlib import Path
 from . import report
 from .bugs import BUGS
 from .kinds import KINDS
+from .launched import run as launched
 from .run import run
 
 _TARGET = 1_000_000  # answers in a full run
@@ -28,6 +31,8 @@ _SHORT = (
 )
 _LONG = ("outage_past_max_stale", "one_replica_expires", "lose_slice_past_max_stale")
 _SHORT_BUG = "failure_resets_age"
+_SHORT_JOB_BUGS = ("takes_a_drop_for_a_reboot", "resumes_from_the_start", "stops_only_descendants")
+_ROUNDS = 5  # of launched jobs in a full run
 _SCRUBBED = ("TPU_", "KUBE", "CLOUD_TPU_", "MEGASCALE_", "GOOGLE_", "GCLOUD_", "CLOUDSDK_")
 
 
@@ -39,7 +44,10 @@ def main():
     choice.add_argument(
         "--kind", action="append", choices=KINDS, metavar="KIND", help="only this; may repeat"
     )
-    choice.add_argument("--plant", choices=[*BUGS, "all"], help="pass only if this planted bug is caught")
+    choice.add_argument("--launched", type=int, metavar="ROUNDS", help="only launched jobs, 12 in a round")
+    choice.add_argument(
+        "--plant", choices=[*BUGS, *launched.BUGS, "all"], help="pass only if this planted bug is caught"
+    )
     args = parser.parse_args()
     _close_the_world()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the replicas are stopped too
@@ -48,14 +56,21 @@ def main():
     print(f"Seed {args.seed}")
     if args.plant:
         passed = [_catches(bug, args.seed, folder) for bug in BUGS if args.plant in (bug, "all")]
+        if bugs := [bug for bug in launched.BUGS if args.plant in (bug, "all")]:
+            passed.append(launched.catches(bugs, args.seed, folder))
+    elif args.launched:
+        passed = [launched.holds(args.seed, args.launched, folder)]
     elif args.short:
         passed = [_holds(_shuffled(_SHORT, args.seed), args.seed, folder)]
         passed.append(_catches(_SHORT_BUG, args.seed, folder))
+        passed.append(launched.holds(args.seed, 1, folder))
+        passed.append(launched.catches(_SHORT_JOB_BUGS, args.seed, folder))
     elif args.kind:
         passed = [_holds(args.kind, args.seed, folder)]
     else:
         kinds = [*KINDS, *(name for name, kind in KINDS.items() if not kind.restarts and name not in _LONG)]
         passed = [_holds(_shuffled(kinds, args.seed), args.seed, folder, _TARGET)]
+        passed.append(launched.holds(args.seed, _ROUNDS, folder))
     if not all(passed):
         sys.exit(f"Failed with seed {args.seed}. The logs and answers are in {folder}.")
     shutil.rmtree(folder)
