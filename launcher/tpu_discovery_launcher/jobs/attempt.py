@@ -141,7 +141,8 @@ class Attempt:
             hung_up = self._hung_up_at < math.inf and self._has_begun and not self._watching.plain
             if self._end or not hung_up:  # a hang-up also closes a pipe
                 self._note(End.of(Ending.CANCELLED, "Interrupted.", status=128 + self._signals[0]))
-        if start and any(each.cancelled for each in followers) and not self._is(Ending.CANCELLED):
+        may_run_again = start or self._is(Ending.INTERRUPTED)
+        if may_run_again and any(each.cancelled for each in followers) and not self._is(Ending.CANCELLED):
             self._note(read_end(followers, keep_going=False) if self._has_begun else None)
             self._note(End.of(Ending.CANCELLED))
         if start and not (self._end or start.is_done):
@@ -182,7 +183,7 @@ class Attempt:
             self._stop(end)
 
     def _stop(self, end: End) -> None:
-        grace, running = self._watching.grace, not all(each.ending for each in self._followers)
+        grace, running = self._watching.grace, any(each.state and not each.ending for each in self._followers)
         if self._has_begun and running and self._followers[0].want != "stop":
             terminal.tell(f"{end.message} Stopping the job, by force after {grace:g} s.")
         for each in self._followers:

@@ -26,6 +26,7 @@ from .ssh import FAILED, Ssh
 from .worker.messages import JobState, Order, Reply
 
 _HELD, _LOST = 4, 5
+_DROPS = 10  # an order is safe to send again, but one that ends each login must not be sent for ever
 
 
 @dataclass(frozen=True)
@@ -65,12 +66,17 @@ class Workers:
         """Send the order to every worker. The connections last as long as the block."""
 
         def ask(rank: int) -> Answer:
-            connection = self._connections[rank]
-            try:
-                connection.open(self.connect_timeout, give_up_if_final)
-                return Answer(rank, connection, connection.ask(lambda: order)[0])
-            except Dropped as failure:
-                return Answer(rank, connection, {}, failure)
+            connection, drops = self._connections[rank], 0
+            while True:
+                is_open = False
+                try:
+                    connection.open(self.connect_timeout, give_up_if_final)
+                    is_open = True
+                    return Answer(rank, connection, connection.ask(lambda: order)[0])
+                except Dropped as failure:
+                    drops += 1
+                    if not is_open or failure.final or connection.is_closed or drops == _DROPS:
+                        return Answer(rank, connection, {}, failure)
 
         with ThreadPoolExecutor(len(self._connections)) as pool, contextlib.ExitStack() as stack:
             for connection in self._connections.values():
