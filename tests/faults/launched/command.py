@@ -76,7 +76,11 @@ def stops_only_descendants():
 
 @_bug("two_at_once", "launch", "go_on+rival", "finish")
 def holds_under_its_own_name():
-    _wrap(connection, "encode", lambda real, order: real(order | {"address": str(os.getpid())}))
+    _wrap(
+        connection,
+        "encode",
+        lambda real, order: real(order | {"address": f"{order['address']}-{os.getpid()}"}),
+    )
 
 
 @_bug("wrong_status", "launch", "fail")
