@@ -1,5 +1,6 @@
 """Deals the faults out to stories by the seed, plays several at once, and prints what came of them."""
 
+import logging
 import random
 import time
 from collections import Counter
@@ -87,6 +88,7 @@ def _deal(seed, rounds):
 
 
 def _play(seed, folder, plans):
+    logging.disable()  # the service is in this process, and would report each outage
     free = SimpleQueue()
     for addresses in _ADDRESSES:
         free.put(addresses)

@@ -24,9 +24,9 @@ from tests.service.rig import node_name
 from .truth import MAIN, Truth, lines_in
 
 _ROOT = Path(__file__).parents[3]
-_PATIENCE = 25  # seconds; only a run that has already failed waits so long
+_PATIENCE = 120  # seconds; only a run that has already failed waits so long
 _LONG = 70  # seconds; more than any time-out of a connection or a claim
-_FAILED, _HELD, _LOST, _CANCELLED, _REBOOTED = 3, 4, 5, 143, 255
+_FAILED, _HELD, _LOST, _ABORTED, _CANCELLED, _REBOOTED = 3, 4, 5, 134, 143, 255
 _OUTAGE = threading.Lock()  # all stories share the API
 
 
@@ -102,8 +102,9 @@ class Story:
         time.sleep(self._random.uniform(0, 2))
 
     def repair(self):
+        self._until("a run to abort", lambda: len(self.truth.running()) == self._size)
         waits = self._watcher.errors.count("Waiting up to")
-        self._fall_ill("134")
+        self._fall_ill(str(_ABORTED))
         self._until("a wait for repair", lambda: self._watcher.errors.count("Waiting up to") > waits)
         for home in self._homes:
             (home / MAIN).unlink()
@@ -111,7 +112,7 @@ class Story:
         self._await_listing()
 
     def preempt_aborting(self):
-        self._preempt("134")
+        self._preempt(str(_ABORTED))
 
     def preempt_saving(self):
         self._preempt("0")
@@ -161,7 +162,7 @@ class Story:
         return self._drop(choose.choice(range(self._size)), _LONG)
 
     def freeze_watcher(self, choose, seconds=None):
-        self._until("a watcher", lambda: self._watcher)
+        self._until("a watcher", lambda: self._watcher not in (None, self._dismissed))
         process = self._watcher.process
         process.send_signal(signal.SIGSTOP)
         try:
@@ -170,7 +171,7 @@ class Story:
             time.sleep(seconds or choose.uniform(1, 3))
         finally:
             process.send_signal(signal.SIGCONT)
-        return was_frozen
+        return was_frozen or (not self._has_left() and self.freeze_watcher(choose, seconds))
 
     def long_freeze(self, choose):
         return self.freeze_watcher(choose, _LONG)
@@ -357,10 +358,12 @@ class Story:
                 truth.broke("wrong_status", f"{job} got {rival.process.returncode}, after {truth.of(job)}")
             truth.check_output(job, rival.output, truth.of(job))
         # `logs` and `attach` show the account's last job.
-        if self._status != _LOST and list(truth.programs.values())[-1].job == MAIN:
+        if (last := list(truth.programs.values())[-1]).job == MAIN and not last.erased:
             logs, attach = self._start("logs"), self._start("attach")
             self._expect(logs, 0)
-            self._expect(attach, self._status)
+            # A watcher that is ended between two runs leaves the last one's status on the workers.
+            between_runs = (_REBOOTED, _ABORTED) * self.steps[-1].startswith("!terminate")
+            self._expect(attach, self._status, *between_runs)
             truth.check_output("logs", logs.output, truth.of(MAIN))
             kept, shown = lines_in(logs.output), lines_in(watcher.output)
             if is_first and any(len(shown[pid]) < len(kept[pid]) for pid in kept):
