@@ -6,34 +6,34 @@
 #   DISK     if set, the home is a new disk of this size
 set -e
 cd "$FOLDER"
-mount --bind passwd /etc/passwd
+mount -n --bind passwd /etc/passwd
 mkdir -p dev tmp
 
-mount -t tmpfs -o mode=755 dev dev
+mount -n -t tmpfs -o mode=755 dev dev
 for name in null zero full random urandom tty; do
     : >dev/$name
-    mount --bind /dev/$name dev/$name
+    mount -n --bind /dev/$name dev/$name
 done
 ln -s /proc/self/fd dev/fd
 ln -s fd/0 dev/stdin
 ln -s fd/1 dev/stdout
 ln -s fd/2 dev/stderr
 mkdir -m 1777 dev/shm dev/pts
-mount -t devpts -o newinstance,ptmxmode=666 pts dev/pts
+mount -n -t devpts -o newinstance,ptmxmode=666 pts dev/pts
 ln -s pts/ptmx dev/ptmx
 
-mount -t tmpfs tmp tmp
+mount -n -t tmpfs tmp tmp
 printf %s "$SHARED" | while read -r shared; do
     mkdir -p ".$shared"
-    mount --bind "$shared" ".$shared"
+    mount -n --bind "$shared" ".$shared"
 done
-mount --move dev /dev
-mount --move tmp /tmp
-[ -z "$DISK" ] || mount -t tmpfs -o "size=$DISK" disk "$FOLDER/home"
+mount -n --move dev /dev
+mount -n --move tmp /tmp
+[ -z "$DISK" ] || mount -n -t tmpfs -o "size=$DISK" disk "$FOLDER/home"
 
 if [ -e "$FOLDER/sudoers" ]; then
     # There are several accounts, so sshd runs as root. All that they need is put where they can reach it.
-    mount -t tmpfs -o mode=755 var /var
+    mount -n -t tmpfs -o mode=755 var /var
     mkdir /var/empty /var/bin
     cp "$FOLDER/sudoers" "$FOLDER/authorized_keys" /var
     chmod 644 /var/sudoers /var/authorized_keys
