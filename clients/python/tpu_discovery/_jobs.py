@@ -74,6 +74,7 @@ class JobWorker:
     host_key_alias: str
     variables: Mapping[str, str]
     internal_address: str = ""
+    slice_name: str = ""
 
 
 @dataclass(frozen=True)
@@ -113,9 +114,12 @@ class FoundJob:
         tpu, inside = self._tpu, with_internal_addresses(self._service, self._tpu, self._options)
         variables = self._framework_variables(inside, settings) if settings else [{}] * len(tpu.hosts)
         fallback = self._fallback_variables(inside.hosts)
+        slices = (name for name, size in tpu._slices for _ in range(size))
         return [
-            JobWorker(name, address, ssh.host_key_alias(name, tpu.generation), own | fallback, internal)
-            for name, address, own, internal in zip(_worker_names(tpu), tpu.hosts, variables, inside.hosts)
+            JobWorker(name, address, ssh.host_key_alias(name, tpu.generation), own | fallback, *rest)
+            for name, address, own, *rest in zip(
+                _worker_names(tpu), tpu.hosts, variables, inside.hosts, slices
+            )
         ]
 
     def describe(self) -> Description:
@@ -225,6 +229,9 @@ class JobFinder:
         options = self._options
         return self._with(options._replace(project=project or options.project, zone=zone or options.zone))
 
+    def named(self, name: str) -> JobFinder:
+        return replace(self, _ref=TpuRef((name,)))
+
     def in_any_zone(self) -> JobFinder:
         return self._with(self._options._replace(zone=None))
 
@@ -263,7 +270,7 @@ class JobFinder:
                         break
                     outcome = NotReady(f"{outcome.name!r} is still listed with the generation that was lost.")
                 if time.monotonic() >= deadline:
-                    raise Gone(f"No new TPU was ready within --wait. {outcome}")
+                    raise Gone(f"No new TPU was ready within --wait. {outcome}", cause="wait_over")
                 check(outcome)
                 listener.waiting(outcome)
         return FoundJob(self._service, outcome, self._options, self._listener)

@@ -7,7 +7,7 @@ from tpu_discovery._cli import flags, job_flags
 from . import worker_flags
 
 _EPILOG = """\
-exit codes: 1 if a process survived, 4 if another's job still has the TPU, 255 if a
+exit codes: 1 if part of it runs on, 4 if another's job still has the TPU, 255 if a
 worker could not be reached; or those of `tpu-discovery hosts`
 
 examples:

@@ -41,7 +41,7 @@ def _ps(args: argparse.Namespace) -> int:
     from ..jobs.control import report_unreached
     from ..jobs.endings import describe_chip_holder
 
-    with worker_flags.read_workers(args).asked({"want": "status"}) as answers:
+    with worker_flags.read_workers(args).surveyed() as answers:
         workers = [_describe(each) for each in answers]
     if args.json:
         terminal.show_json({"workers": workers})

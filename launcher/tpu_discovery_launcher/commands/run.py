@@ -88,6 +88,8 @@ def _run(args: argparse.Namespace) -> int:
     plain = not (args.framework or args.restart or args.detach)
     if (args.retries or not plain) and piped_input.is_waiting():
         raise InvalidRequest(piped_input.NOT_FOR_JOBS)
+    if args.detach and piped_input.may_come():
+        terminal.warn("A detached job gets no input, so none that comes later is read. Add </dev/null.")
     if re.search(r"\btmux\b.*\bnew", " ".join(args.after_dashes)):
         terminal.warn("A tmux server that is already up does not get this command's variables. Use --detach.")
     plan = RunPlan(

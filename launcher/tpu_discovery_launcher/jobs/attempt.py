@@ -39,6 +39,11 @@ class Watching:
     log_dir: Path | None = None
     timestamps: bool = False
 
+    @property
+    def patience(self) -> float:
+        """How long a worker that is out of touch is waited for, just to hear how the run ended."""
+        return min(self.connect_timeout, self.heartbeat_timeout or math.inf)
+
 
 @dataclass(frozen=True)
 class Outcome:
@@ -47,7 +52,8 @@ class Outcome:
     """None if the job was left running."""
     started: float | None
     """When this command started it, on the monotonic clock."""
-    signal: int | None = None
+    signal: int | None
+    was_unwell: bool
 
 
 class Attempt:
@@ -62,15 +68,22 @@ class Attempt:
         self._signals: list[int] = []
         self._followers: list[Follower] = []
         self._start: Start | None = None
+        self._earlier: Attempt | None = None
         self._ended_at = self._hung_up_at = math.inf
         self._end: End | None = None
         self._beaten_at = 0.0
-        self._checking = self._has_input = False
+        self._checking = self._has_input = self._is_copying = False
         self._last_words: dict[str, str] = {}  # on each subject
         self._causes: set[str] = set()  # why workers are out of touch, as far as the user has been told
 
-    def run(self, connections: Sequence[Connection], launch: Launch | None = None) -> Outcome:
-        """Return once something other than watching is to be done."""
+    def run(
+        self, connections: Sequence[Connection], launch: Launch | None = None, after: "Attempt | None" = None
+    ) -> Outcome:
+        """Return once something other than watching is to be done.
+
+        The workers stay held until `close`, or until the attempt that is given this one as `after` has them.
+        """
+        self._earlier = after
         watching, workers = self._watching, [each.worker for each in connections]
         output = Output(workers, self._on_closed, log_dir=watching.log_dir, timestamps=watching.timestamps)
         with output, signals.handled(signals.ending(), self._on_signal), contextlib.ExitStack() as stack:
@@ -81,7 +94,6 @@ class Attempt:
                 follower = Follower(connection, self._run, output, self._wake, spec=spec)
                 follower.shows_output = not watching.detach
                 self._followers.append(follower)
-                stack.callback(follower.close)
                 follower.start()
             if launch:
                 self._start = Start(self._followers, launch)
@@ -90,14 +102,24 @@ class Attempt:
             step = self._watch()
             if step is not Step.WATCH:
                 self._finish(step)
-            end = None if step is Step.WATCH else self._end
-            return Outcome(
-                step, end, self._start.began if self._start else None, next(iter(self._signals), None)
-            )
+            for follower in self._followers:
+                follower.shows_output = False
+            end, began = None if step is Step.WATCH else self._end, self._start.began if self._start else None
+            return Outcome(step, end, began, next(iter(self._signals), None), self._was_unwell())
+
+    def close(self) -> None:
+        self._release_earlier()
+        for follower in self._followers:
+            follower.close()
+
+    def _release_earlier(self) -> None:
+        if self._earlier:
+            self._earlier.close()
+            self._earlier = None
 
     @property
     def _has_begun(self) -> bool:
-        return self._start is None or self._start.began is not None
+        return self._start is None or self._start.has_begun
 
     def _wake(self) -> None:
         self._news.put(None)
@@ -147,17 +169,32 @@ class Attempt:
             self._note(End.of(Ending.CANCELLED))
         if start and not (self._end or start.is_done):
             self._note(start.advance())
-        if self._has_input and start and start.is_done:
-            self._has_input = False
+        if self._has_begun:
+            self._release_earlier()
+        if self._has_input and start and start.is_done and not self._is_copying:
+            self._is_copying = True
             piped_input.pass_on(followers)
         self._note(read_end(followers, keep_going=self._watching.keep_going))
         if rebooted := next((each for each in followers if each.rebooted_at > self._ended_at), None):
             self._note(End.of(Ending.INTERRUPTED, name=rebooted.name))
-        waiting = self._end is None or self._health.health is Health.UNWELL
-        if start and waiting and time.monotonic() > start.deadline:
+        if start and time.monotonic() > start.deadline and self._awaits_a_run():
             self._note(End.of(Ending.TIME_UP))
         if self._end is None:
             self._note(self._find_stall())
+
+    def _awaits_a_run(self) -> bool:
+        """Whether this waits to start a run. While one goes on, its workers keep the time limit."""
+        if self._end is None:
+            return not self._has_begun
+        unsure = self._health.health in (Health.UNWELL, Health.UNKNOWN)
+        down = not self._is(Ending.FINISHED) and any(each.failure for each in self._absent())
+        return (self._policy.restart or self._policy.on_loss) and (unsure or down)
+
+    def _was_unwell(self) -> bool:
+        own = (each.ended_at for each in self._followers if each.state and each.state["job_status"] is None)
+        ended = max(filter(None, own), default=self._ended_at)
+        # An outage here may be why no worker could be reached.
+        return self._health.was_unwell(ended) or (self._health.was_unknown and self._is(Ending.UNREACHABLE))
 
     def _is(self, ending: Ending) -> bool:
         return self._end is not None and self._end.ending is ending
@@ -210,15 +247,14 @@ class Attempt:
             self._checking = not self._checking
             health.check() if self._checking else health.rest()
         since = min((each.out_of_touch_since or now for each in absent), default=now)
-        patience = min(self._watching.connect_timeout, self._watching.heartbeat_timeout or math.inf)
+        patience = self._watching.patience
         stuck = now - self._ended_at > self._watching.grace + _STOP_SECONDS + patience
         return Observed(
             ending=self._end.ending if self._end else None,
             health=health.health,
             in_touch=not absent,
             gave_up=now - since > patience or stuck,
-            # An outage here may be why no worker could be reached.
-            was_unwell=health.was_unwell or (health.was_unknown and self._is(Ending.UNREACHABLE)),
+            was_unwell=self._was_unwell(),
             unwell_for=health.unwell_for,
             healthy_for=health.healthy_for,
         )
@@ -253,7 +289,7 @@ class Attempt:
                 )
             elif seen.health is Health.UNKNOWN and "tpu" not in self._last_words:
                 self._say("tpu", f"Waiting until the TPU can be checked. {words}")
-        if not self._watching.plain and self._start and piped_input.is_waiting():
+        if self._start and not self._has_input and piped_input.is_waiting():
             self._say("input", f"warning: The input is not passed on. {piped_input.NOT_FOR_JOBS}")
 
     def _say(self, subject: str, message: str, *, once: bool = False) -> None:
@@ -274,6 +310,8 @@ class Attempt:
         def is_awaited(each: Follower) -> bool:
             if each.is_over:  # however slowly its output is read, unless someone is in a hurry
                 return not each.drained and (time.monotonic() < deadline or not signalled)
+            if each.out_of_touch_since and not (lost or signalled):
+                return time.monotonic() < each.out_of_touch_since + self._watching.patience
             return time.monotonic() < deadline and not (lost and each.failure)
 
         self._wait(lambda: len(self._signals) > signalled or not any(map(is_awaited, self._followers)))
@@ -317,3 +355,5 @@ class Attempt:
         self._beaten_at = time.monotonic()
         for each in self._followers:
             each.nudge()
+        if self._earlier:
+            self._earlier._nudge()

@@ -69,11 +69,13 @@ class LossCheck:
     ) -> None:
         """`place` is where the job's TPU is, and is needed only for `--on-loss`."""
         self._whereabouts = whereabouts
-        self._beyond_repair: str | None = None  # the uid of a TPU that is
+        self._beyond_repair: str | None = None  # its uid
         self._lost = lost
         self._wait = math.inf if wait is None else wait
         self._tpu = place and _describe(place)
-        self._removed_by_command = self._passed_over = False
+        self._removed_by_command = False  # so its absence is not a person's doing
+        self._passed_over = False  # another zone has a request of the name, which --on-loss did not make
+        # The creation time and zone of each namesake from before --on-loss ran, to tell what it has made.
         self._older = {(self._tpu["created"] or "", self._tpu["zone"])} if self._tpu else set()
         self.new_zone: str | None = None
         """Where `--on-loss` has put the replacement, if that is known."""
@@ -83,10 +85,10 @@ class LossCheck:
         Its uid follows, if it is only beyond repair.
         """
 
-    def give_up_on_repair(self) -> None:
-        """Count the job's TPU as one that Google has ended, for as long as it stays unwell."""
-        tpu = self._tpu or _describe(self._whereabouts.finder())
-        self._beyond_repair = tpu["uid"] if tpu else None
+    def give_up_on_repair(self, place: JobFinder) -> None:
+        """Count this TPU as the job's, and as one that Google has ended, for as long as it stays unwell."""
+        self._tpu = _describe(place) or self._tpu
+        self._beyond_repair = self._tpu["uid"] if self._tpu else None
 
     def find_cause(self) -> LossCause:
         """Never return REQUESTED, nor ABSENT unless `--on-loss` itself removed the TPU."""

@@ -3,6 +3,7 @@
 import contextlib
 import signal
 import threading
+import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -14,18 +15,19 @@ from tpu_discovery._rules import terminal
 
 from .attempt import Attempt, Watching
 from .connection import SILENCE, Connection, Dropped, connections_to, give_up_if_final
-from .endings import count, describe_chip_holder, describe_job, some
+from .endings import End, count, describe_chip_holder, describe_job, some
 from .farewell import report_end, say_if_billed
 from .follower import Follower, RunId
 from .health import HealthWatch
-from .outcomes import Policy, Step
+from .outcomes import Ending, Policy, Step
 from .output import Output
 from .recovery import describe_loss
 from .run import choose
 from .ssh import FAILED, Ssh
 from .worker.messages import JobState, Order, Reply
 
-_HELD, _LOST = 4, 5
+_HELD, _LOST = End.of(Ending.HELD).status, End.of(Ending.LOST).status
+_HANDOVER_SECONDS = 2.0
 _DROPS = 10  # an order is safe to send again, but one that ends each login must not be sent for ever
 
 
@@ -58,30 +60,45 @@ class Workers:
         self.connect_timeout = connect_timeout
         self.found: FoundJob = finder.allowing_unhealthy().find(wait)
         everyone = self.found.workers()
+        self._slices = {each.slice_name for each in everyone}
         connections = connections_to(choose(everyone, ranks), ssh.access(self.found), SILENCE)
         self._connections = dict(zip(sorted(set(ranks or range(len(everyone)))), connections, strict=True))
 
     @contextlib.contextmanager
-    def asked(self, order: Order) -> Iterator[list[Answer]]:
-        """Send the order to every worker. The connections last as long as the block."""
-
-        def ask(rank: int) -> Answer:
-            connection, drops = self._connections[rank], 0
-            while True:
-                is_open = False
-                try:
-                    connection.open(self.connect_timeout, give_up_if_final)
-                    is_open = True
-                    return Answer(rank, connection, connection.ask(lambda: order)[0])
-                except Dropped as failure:
-                    drops += 1
-                    if not is_open or failure.final or connection.is_closed or drops == _DROPS:
-                        return Answer(rank, connection, {}, failure)
-
-        with ThreadPoolExecutor(len(self._connections)) as pool, contextlib.ExitStack() as stack:
+    def surveyed(self) -> Iterator[list[Answer]]:
+        """Ask every worker for its status. The connections last as long as the block."""
+        with contextlib.ExitStack() as stack:
             for connection in self._connections.values():
                 stack.callback(connection.close)
-            yield list(pool.map(ask, self._connections))
+            yield self.ask([Answer(*each, {}) for each in self._connections.items()], {"want": "status"})
+
+    def ask(self, workers: Sequence[Answer], order: Order) -> list[Answer]:
+        """Send the order to each of these that could be reached."""
+        pool = ThreadPoolExecutor(len(workers))
+        try:
+            return list(pool.map(lambda each: each if each.failure else self._ask_one(each, order), workers))
+        finally:
+            pool.shutdown(wait=False)  # after Ctrl-C, they end as their connections close
+
+    def say_if_billed(self) -> None:
+        say_if_billed([self.finder.within(project=self.found.project, zone=self.found.zone)])
+
+    def slices_left_out(self, job: JobState) -> list[str]:
+        return [name for name in job["slices"] if name not in self._slices]
+
+    def _ask_one(self, worker: Answer, order: Order) -> Answer:
+        for _ in range(_DROPS):
+            try:
+                worker.connection.open(self.connect_timeout, give_up_if_final)
+            except Dropped as failure:
+                return replace(worker, reply={}, failure=failure)
+            try:
+                return replace(worker, reply=worker.connection.ask(lambda: order)[0], failure=None)
+            except Dropped as failure:
+                worker = replace(worker, reply={}, failure=failure)
+                if failure.final:
+                    break
+        return worker
 
 
 def report_unreached(answers: Sequence[Answer]) -> int:
@@ -94,10 +111,10 @@ def report_unreached(answers: Sequence[Answer]) -> int:
 
 
 def show_logs(workers: Workers, *, follow: bool, timestamps: bool) -> int:
-    with workers.asked({"want": "status"}) as everyone:
+    with workers.surveyed() as everyone:
         if not (job := _own_job(workers.finder.name, everyone)):
             return report_unreached(everyone)
-        answers = _taking_part(everyone, job)
+        answers = _taking_part(workers, everyone, job)
         news, closed = threading.Event(), threading.Event()
         with Output(
             [each.connection.worker for each in answers], closed.set, timestamps=timestamps, marks=True
@@ -107,7 +124,7 @@ def show_logs(workers: Workers, *, follow: bool, timestamps: bool) -> int:
                 Follower(each.connection, run, output, news.set, offset=0, watcher=False) for each in answers
             ]
             if follow:
-                status = _follow_logs(workers, followers, news, closed)
+                status = _follow_logs(workers, followers, news, closed, may_run_again=job["may_run_again"])
             else:
                 pairs = zip(answers, followers, strict=True)
                 status = report_unreached([_read_log(*pair, output, closed) for pair in pairs])
@@ -126,14 +143,28 @@ def _read_log(answer: Answer, follower: Follower, output: Output, closed: thread
 
 
 def _follow_logs(
-    workers: Workers, followers: Sequence[Follower], news: threading.Event, closed: threading.Event
+    workers: Workers,
+    followers: Sequence[Follower],
+    news: threading.Event,
+    closed: threading.Event,
+    *,
+    may_run_again: bool,
 ) -> int:
     for each in followers:
         each.start()
-    told = set()
+    told: set[str] = set()
+    active = time.monotonic()
     with contextlib.closing(HealthWatch(workers.found, workers.finder)) as health:
-        while not (closed.is_set() or health.loss or all(each.drained for each in followers)):
-            news.wait(0.25)
+        while not (closed.is_set() or health.loss):
+            # A supervisor outlasts a run that may be followed by another, and hands over within moments.
+            if not all(each.drained and not (may_run_again and each.is_supervised) for each in followers):
+                active = time.monotonic()
+            elif time.monotonic() - active >= _HANDOVER_SECONDS * may_run_again:
+                break
+            if not news.wait(_HANDOVER_SECONDS / 4):
+                for each in followers:
+                    if each.drained and not each.is_supervised:
+                        each.nudge()
             news.clear()
             if (first := next((each for each in followers if each.failure), None)) and first.name not in told:
                 told.add(first.name)
@@ -145,10 +176,10 @@ def _follow_logs(
 
 def attach(workers: Workers, log_dir: Path | None, *, timestamps: bool) -> int:
     name = workers.finder.name
-    with workers.asked({"want": "status"}) as everyone:
+    with workers.surveyed() as everyone:
         if not (job := _own_job(name, everyone)):
             return report_unreached(everyone)
-        answers = _taking_part(everyone, job)
+        answers = _taking_part(workers, everyone, job)
         if any((state := each.reply.get("job")) and state["phase"] != "ended" for each in answers):
             terminal.tell(f"Attached to {describe_job(job)}")
             terminal.tell("Ctrl-C stops the job. To watch it without that risk, use `logs --follow`.")
@@ -162,13 +193,14 @@ def attach(workers: Workers, log_dir: Path | None, *, timestamps: bool) -> int:
         )
         with contextlib.closing(HealthWatch(workers.found, workers.finder)) as health:
             attempt = Attempt(RunId(job["id"], job["run"]), health, Policy(), watching)
-            outcome = attempt.run([each.connection for each in answers])
+            with contextlib.closing(attempt):
+                outcome = attempt.run([each.connection for each in answers])
     if outcome.step is Step.EXIT_LOST and not outcome.signal:
         terminal.tell(f"error: {describe_loss(health.loss, health.words)}")
         status = _LOST
     else:
         status = report_end(name, outcome, health)
-    say_if_billed(workers.finder.within(project=workers.found.project, zone=workers.found.zone))
+    workers.say_if_billed()
     return status
 
 
@@ -188,13 +220,25 @@ def _own_job(name: str, answers: Sequence[Answer]) -> JobState | None:
     return job
 
 
-def _taking_part(answers: Sequence[Answer], job: JobState) -> list[Answer]:
-    return [each for each in answers if job["ranks"] is None or each.rank in job["ranks"]]
+def _taking_part(workers: Workers, answers: Sequence[Answer], job: JobState) -> list[Answer]:
+    if others := workers.slices_left_out(job):
+        terminal.warn(
+            f"The job also runs on {some(others)}. To include that, name every TPU that `run` was given."
+        )
+    in_slices = (each for each in answers if each.connection.worker.slice_name in job["slices"])
+    return [each for each in in_slices if job["workers"] is None or each.name in job["workers"]]
 
 
 def cancel(workers: Workers, *, everything: bool, grace: float) -> int:
     name = workers.finder.name
-    with workers.asked({"want": "cancel", "all": everything, "grace": grace}) as answers:
+    with workers.surveyed() as before:
+        seen = {
+            job["id"] for each in before for job in (each.reply.get("job"), each.reply.get("holder")) if job
+        }
+        seen.update(job for each in before for job in each.reply.get("recent", ()))
+        answers = workers.ask(
+            before, {"want": "cancel", "jobs": sorted(seen), "all": everything, "grace": grace}
+        )
         stopped = [job for each in answers if (job := each.reply.get("job"))]
         for job in {each["id"]: each for each in stopped}.values():
             where = count(sum(each["id"] == job["id"] for each in stopped))
@@ -210,6 +254,11 @@ def cancel(workers: Workers, *, everything: bool, grace: float) -> int:
                     f"error: Processes {some([*map(str, left)])} on {each.name} could not be ended. {sudo}"
                 )
                 status = 1
+        if others := [name for job in stopped for name in workers.slices_left_out(job)]:
+            terminal.tell(
+                f"error: The job also runs on {some([*dict.fromkeys(others)])}. Cancel it there too."
+            )
+            status = 1
         if other := next((job for each in answers if (job := each.reply.get("holder"))), None):
             fix = f"It could not be stopped. {sudo}" if everything else "To stop it too, add --all."
             terminal.tell(f"error: {name} is held by {describe_job(other)}. {fix}")
@@ -217,5 +266,5 @@ def cancel(workers: Workers, *, everything: bool, grace: float) -> int:
         elif not stopped and not any(each.failure for each in answers):
             terminal.tell(f"No job was running on {name}.")
         status = report_unreached(answers) or status
-    say_if_billed(workers.finder.within(project=workers.found.project, zone=workers.found.zone))
+    workers.say_if_billed()
     return status

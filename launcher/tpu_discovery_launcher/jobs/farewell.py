@@ -1,6 +1,7 @@
 """What `run` and `attach` say last: how the job ended, and that its TPU is still billed."""
 
 import shlex
+from collections.abc import Iterable, Iterator
 
 from tpu_discovery import Description, DiscoveryError, Gone, NotFound
 from tpu_discovery._jobs import JobFinder
@@ -23,14 +24,14 @@ def report_end(name: str, outcome: Outcome, health: HealthWatch) -> int:
     if outcome.signal:
         return 128 + outcome.signal
     if end and end.status:
-        terminal.tell(f"error: {end.message}{_describe_tpu(end.ending, health)}")
+        terminal.tell(f"error: {end.message}{_describe_tpu(end.ending, health, outcome)}")
     return end.status if end else 0
 
 
-def _describe_tpu(ending: Ending, health: HealthWatch) -> str:
+def _describe_tpu(ending: Ending, health: HealthWatch, outcome: Outcome) -> str:
     if ending in (Ending.CANCELLED, Ending.TIME_UP, Ending.HELD, Ending.LOST):
         return ""
-    if health.health is Health.HEALTHY and health.was_unwell:
+    if health.health is Health.HEALTHY and outcome.was_unwell:
         return " The TPU was not well, and has recovered. With --restart, the job would have run again."
     if health.health is Health.HEALTHY:
         return f" The TPU is still ready{', so the program failed' * (ending is Ending.FAILED)}."
@@ -39,16 +40,27 @@ def _describe_tpu(ending: Ending, health: HealthWatch) -> str:
     return f" Whether the TPU was lost is not known. {health.words}".rstrip()
 
 
-def say_if_billed(place: JobFinder) -> None:
+def say_if_billed(places: Iterable[JobFinder]) -> None:
+    for line in dict.fromkeys(line for place in places for line in _billing_lines(place)):
+        terminal.tell(line)
+
+
+def _billing_lines(place: JobFinder) -> Iterator[str]:
     try:
         tpu = place.describe()
-    except DiscoveryError as error:
-        if not isinstance(error, (NotFound, Gone)):
-            terminal.tell(f"{place.name} cannot be checked, and may still be billed.")
+    except (NotFound, Gone):
+        parts = place.name.split(",")
+    except DiscoveryError:
+        yield f"{place.name} cannot be checked, and may still be billed."
         return
-    if tpu["status"] != "gone" and tpu["state"] not in _NOT_BILLED:
-        how = "requested, and will be billed" if tpu["state"] in _QUEUED else "billed"
-        terminal.tell(f"{place.name} is still {how}{_how_to_delete(tpu)}.")
+    else:
+        if tpu["status"] != "gone" and tpu["state"] not in _NOT_BILLED:
+            how = "requested, and will be billed" if tpu["state"] in _QUEUED else "billed"
+            yield f"{place.name} is still {how}{_how_to_delete(tpu)}."
+            return
+        parts = [each["name"] for each in tpu["slices"]]
+    for name in parts if len(parts) > 1 else ():  # the loss of one slice leaves the others
+        yield from _billing_lines(place.named(name))
 
 
 def _how_to_delete(tpu: Description) -> str:

@@ -47,7 +47,8 @@ class Follower:
         self.quiet = self.quiet_since = 0.0
         self.left: list[int] = []
         self.has_started = spec is None
-        self.cancelled = self.drained = False
+        self.cancelled = self.drained = self.is_supervised = False
+        self.ended_at: float | None = None  # on our monotonic clock
         self.shows_output = True
         self._output = output
         self._on_news = on_news
@@ -126,12 +127,13 @@ class Follower:
         self._note(reply, self._sent["want"])
         if self._news() != before:
             self._on_news()
-        if log:
+        if log and self.shows_output:
             self._show(reply["offset"], log)
         more = reply.get("more", False)
-        if self.is_over and self.shows_output and not (more or self.drained) and self.has_started:
+        drained = self.is_over and self.has_started and self.shows_output and not more
+        if drained != self.drained:
             self._output.finish(self.name)
-            self.drained = True
+            self.drained = drained
             self._on_news()
         if self._sent["want"] == "nothing" or self.holder:
             self._changed.wait(_PAUSE if self.holder else None)
@@ -167,6 +169,9 @@ class Follower:
             self._lost = self.ending
         self.has_started |= bool(state and state["phase"] != "claimed")
         self.state, self.holder, self._boot = state, reply.get("holder"), reply["boot"]
+        self.is_supervised = reply.get("supervised", False)
+        if state and state["ended"]:
+            self.ended_at = time.monotonic() - (reply["now"] - state["ended"])
         self.cancelled |= reply.get("cancelled", False)
         self.left = reply.get("left") or (state["left"] if state else [])
         self.quiet = reply.get("quiet", 0)

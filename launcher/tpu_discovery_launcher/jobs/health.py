@@ -4,6 +4,7 @@ import contextlib
 import threading
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from tpu_discovery import Cancelled, DiscoveryError, NotReady, Resolution
 from tpu_discovery._jobs import FoundJob, JobFinder, Observation
@@ -15,6 +16,13 @@ _LISTING_SECONDS = 8.0  # more than the default time between listings
 _PAUSE = 2.0
 
 
+@dataclass
+class _Spell:
+    health: Health
+    first_seen: float
+    last_seen: float = 0
+
+
 class HealthWatch:
     """Its threads set the attributes, and then call `on_news`."""
 
@@ -23,8 +31,9 @@ class HealthWatch:
         self.health = Health.UNCHECKED
         self.words = ""  # about a TPU that is not healthy
         self.loss: DiscoveryError | None = None
-        self.was_unwell = self.was_unknown = False
+        self.was_unknown = False
         self.unwell_for = self.healthy_for = 0.0
+        self._spells: list[_Spell] = []
         self._generation = job.generation
         self._finder = finder.within(project=job.project, zone=job.zone)
         self._over = threading.Event()
@@ -47,8 +56,18 @@ class HealthWatch:
         with self._lock:
             self._round.set()
             self.health = Health.LOST if self.loss else Health.UNCHECKED
-            self.was_unwell = self.was_unknown = False
+            self.was_unknown, self._spells = False, []
             self.unwell_for = self.healthy_for = 0
+
+    def was_unwell(self, ended: float) -> bool:
+        """Return whether the TPU may have been unwell when a run ended, or in the seconds after."""
+        before = [spell for spell in self._spells if spell.first_seen <= ended]
+        for spell in self._spells[max(len(before) - 1, 0) :]:
+            if spell.health is Health.UNWELL:
+                return True
+            if spell.last_seen > ended + SETTLE_SECONDS and spell in before:
+                break
+        return False
 
     def close(self) -> None:
         self._over.set()
@@ -94,7 +113,10 @@ class HealthWatch:
                 self.unwell_for += now - self._checked_at
             elif health is Health.HEALTHY:
                 self.unwell_for, self.healthy_for = 0, since_start
-            self.was_unwell |= health is Health.UNWELL
+            if health is not Health.UNKNOWN:
+                if not self._spells or self._spells[-1].health is not health:
+                    self._spells.append(_Spell(health, now))
+                self._spells[-1].last_seen = now
             self.was_unknown |= health is Health.UNKNOWN
             self.health, self.words, self._checked_at = health, words, now
         self.on_news()

@@ -13,7 +13,8 @@ from collections.abc import Sequence
 from .follower import Follower
 
 NOT_FOR_JOBS = (
-    "A job gets no input, since it may outlive this command or run again. Copy the input first with "
+    "A job, or a command with --retries, gets no input, since it may outlive `run` or run again. "
+    "Copy the input first with "
     "`tpu-discovery run NAME -- sh -c 'cat >FILE'`, or add </dev/null."
 )
 
@@ -30,6 +31,11 @@ def is_waiting() -> bool:
     with contextlib.suppress(OSError):
         return is_piped() and any(fcntl.ioctl(0, termios.FIONREAD, bytes(4)))
     return False
+
+
+def may_come() -> bool:
+    """Return whether the input is open, with nothing to read yet."""
+    return is_piped() and not select.select([0], [], [], 0)[0]
 
 
 def pass_on(followers: Sequence[Follower]) -> None:

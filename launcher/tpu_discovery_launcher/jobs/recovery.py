@@ -55,7 +55,7 @@ class Recovery:
     ) -> None:
         self.deadline = math.inf
         """Of --time-limit, on the monotonic clock."""
-        self._finder = finder
+        self._finder = self._here = finder  # the second is where its TPU is, or is awaited
         self._policy = policy
         self._on_loss = on_loss
         self._limit = max_restarts
@@ -73,8 +73,13 @@ class Recovery:
             self._whereabouts = Whereabouts(finder)
         if policy.restart:
             self._whereabouts.settle(zone)
-        place = self._whereabouts.within(zone) if policy.on_loss else None
+        self._here = self._whereabouts.within(zone)
+        place = self._here if policy.on_loss else None
         self._check = LossCheck(self._whereabouts, [*self._lost, generation], self._wait, place=place)
+
+    def while_running(self) -> contextlib.AbstractContextManager[None]:
+        assert self._whereabouts
+        return self._whereabouts.watched() if self._policy.restart else contextlib.nullcontext()
 
     def zones_in_use(self) -> list[str | None]:
         """Return the zones in which a job that restarts has a TPU or a request."""
@@ -92,7 +97,7 @@ class Recovery:
     def after_loss(self, loss: DiscoveryError | None, ill_health: str = "") -> FoundJob:
         """Return the next TPU, or raise Gone if there will be none. With no `loss`, it is beyond repair."""
         if loss is None:
-            self._check.give_up_on_repair()
+            self._check.give_up_on_repair(self._here)
         elif isinstance(loss, Gone) or loss.problem.get("ending") != tpu.Ending.STOPPED:
             self._lost.append(self._generation)  # any other may come back with its generation
         self._replace(describe_loss(loss, ill_health, advise=not (self._policy.restart or self._on_loss)))
@@ -105,10 +110,11 @@ class Recovery:
                 return self._await_one(deadline)
             except ReplacementLost as lost:
                 if lost.beyond_repair:
-                    self._check.give_up_on_repair()
+                    self._check.give_up_on_repair(self._here)
                 self._replace("The new TPU was lost before the job could start on it.")
 
-    def count_restart(self, news: str) -> None:
+    def count_restart(self, news: str) -> float:
+        """Return the pause before it, or raise Gone if none is left."""
         if self._used == self._limit:
             raise Gone(f"{news} No restart is left, of {self._limit}. Raise --max-restarts to allow more.")
         self._used += 1
@@ -116,15 +122,15 @@ class Recovery:
         self._in_a_row += 1
         when = f", in {pause:g} s" if pause else ""
         terminal.tell(f"{news} Restart {self._used} of {self._limit}{when}.")
-        self.sleep(pause)
+        return self.check_time(pause)
 
-    def sleep(self, seconds: float) -> None:
-        """End the job, rather than pause past the job's time limit."""
+    def check_time(self, seconds: float) -> float:
+        """Return this pause. End the job instead, if its time limit would pass meanwhile."""
         if time.monotonic() + seconds >= self.deadline:
             end = End.of(Ending.TIME_UP)
             terminal.tell(f"error: {end.message}")
             raise JobOver(end.status)
-        time.sleep(seconds)
+        return seconds
 
     def _replace(self, news: str) -> None:
         """Return once there is a new TPU to wait for. Raise Gone if there will be none."""
@@ -136,7 +142,7 @@ class Recovery:
                 terminal.warn(_describe_failure(status))
             raise JobOver(End.of(Ending.LOST).status)
         while True:
-            self.count_restart(news)
+            time.sleep(self.count_restart(news))
             if step is Step.AWAIT_TPU or self._decide(news) is Step.AWAIT_TPU:  # the pause can be minutes
                 return
             status, removed = self._run_on_loss()
@@ -175,16 +181,16 @@ class Recovery:
             return whereabouts.within(zone) if zone else whereabouts.finder()
 
         def check(error: DiscoveryError) -> None:
-            self.sleep(0)
-            if look() != here:
+            self.check_time(0)
+            if look() != self._here:
                 raise _Moved
             if self._on_loss:
                 on_its_way(error)
 
         while True:
-            here = look()
+            self._here = look()
             with contextlib.suppress(_Moved):
-                found = here.await_successor(self._lost, deadline, check)
+                found = self._here.await_successor(self._lost, deadline, check)
                 if zone or not whereabouts.has_stranger_in(found.zone):
                     return found
 

@@ -5,10 +5,11 @@ import getpass
 import math
 import secrets
 import socket
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from tpu_discovery import Gone, InvalidRequest, NotReady
+from tpu_discovery import Ambiguous, Gone, InvalidRequest, NotFound, NotReady, Unavailable
 from tpu_discovery._jobs import FoundJob, JobFinder, JobWorker, LaunchSettings
 from tpu_discovery._rules import signals, terminal
 from tpu_discovery._rules.backoff import backoff
@@ -56,8 +57,7 @@ def run_job(finder: JobFinder, plan: RunPlan) -> int:
     except JobOver as over:
         return over.status
     finally:
-        for place in job.places():
-            say_if_billed(place)
+        say_if_billed(job.places())
 
 
 def choose(workers: Sequence[JobWorker], ranks: Sequence[int] | None) -> list[JobWorker]:
@@ -73,6 +73,7 @@ def _interrupt(number: int) -> None:
 class _Job:
     def __init__(self, finder: JobFinder, plan: RunPlan) -> None:
         self._found: FoundJob | None = None
+        self._has_waited = False  # for a first TPU, which may be on its way
         self._finder = finder
         self._plan = plan
         self._policy = plan.policy
@@ -82,9 +83,14 @@ class _Job:
     def run(self) -> int:
         found = self._find_first()
         while True:
+            if self._found and found.zone != self._found.zone:
+                terminal.tell(f"{self._finder.name} is now in {found.zone}.")
             self._found = found
             self._recovery.settle(found.zone, found.generation)
-            with contextlib.closing(HealthWatch(found, self._finder)) as health:
+            with (
+                contextlib.closing(HealthWatch(found, self._finder)) as health,
+                self._recovery.while_running(),
+            ):
                 outcome = self._run_on(found, health)
             if outcome.step in (Step.WATCH, Step.EXIT) or outcome.signal:
                 return report_end(self._finder.name, outcome, health)
@@ -93,24 +99,38 @@ class _Job:
     def places(self) -> list[JobFinder]:
         """Return where its last TPU is, and any that is to follow it."""
         found = self._found
-        zones = dict.fromkeys([*([found.zone] if found else []), *self._recovery.zones_in_use()])
+        zones = [*([found.zone] if found else [None] * self._has_waited), *self._recovery.zones_in_use()]
         return [self._finder.within(project=found.project if found else None, zone=zone) for zone in zones]
 
     def _find_first(self) -> FoundJob:
-        """With --restart, a TPU that Google has taken already, or that is unwell, is like any later one."""
-        wait = self._plan.wait
+        """A first TPU that is taken, unwell or still on its way is treated like a later one."""
+        policy, wait = self._policy, self._plan.wait
+        replaces = policy.restart and policy.on_loss
+        self._has_waited = bool(wait)
         try:
-            if self._policy.restart and wait:  # or one that is born unwell would never be replaced
+            try:
+                return self._finder.find(None if replaces else wait)
+            except (NotFound, Ambiguous, Unavailable):
+                if not (replaces and wait):
+                    raise
                 self._finder.allowing_unhealthy().find(wait)
-                wait = None
-            return self._finder.find(wait)
+                return self._finder.find(None)
         except (Gone, NotReady) as error:
-            taken = error.problem.get("ending") in BY_GOOGLE
-            if not (self._policy.restart and (taken or error.code == "unhealthy")):
+            taken = (policy.restart or policy.on_loss) and error.problem.get("ending") in BY_GOOGLE
+            awaited = replaces if wait else policy.restart and error.code == "unhealthy"
+            if not (taken or (awaited and isinstance(error, NotReady))):
                 raise
-            generation = str(error.problem.get("generation"))
-            self._recovery.settle(self._finder.describe()["zone"], generation)
-            return self._recovery.after_loss(error) if taken else self._recovery.await_tpu()
+            self._has_waited = True
+            self._recovery.settle(self._finder.describe()["zone"], str(error.problem.get("generation")))
+            return self._recovery.after_loss(error) if taken else self._await_first()
+
+    def _await_first(self) -> FoundJob:
+        try:
+            return self._recovery.await_tpu()
+        except Gone as error:
+            if error.cause != "wait_over":
+                raise
+            return self._finder.find(None)  # which fails as any look-up does
 
     def _run_on(self, found: FoundJob, health: HealthWatch) -> Outcome:
         """Run the job on this TPU until it is over, or needs another."""
@@ -121,28 +141,34 @@ class _Job:
         heartbeat = plan.watching.heartbeat_timeout or math.inf
         silence = heartbeat if plan.watching.plain else min(SILENCE, heartbeat / 2)
         access, connect_timeout = plan.ssh.access(found), plan.watching.connect_timeout
-        while True:
-            attempt = Attempt(self._next, health, self._policy, plan.watching)
-            launch = self._launch(workers, connect_timeout)
-            outcome = attempt.run(connections_to(workers, access, silence), launch)
-            if outcome.started is not None:
-                self._recovery.note_run(outcome.started, plan.time_limit)
-                self._next, connect_timeout = replace(self._next, run=self._next.run + 1), math.inf
-            if outcome.signal or not outcome.end or outcome.step not in (Step.RETRY, Step.RESTART):
-                return outcome
-            if outcome.step is Step.RETRY:
-                self._retry(outcome.end.message)
-            else:
-                self._recovery.count_restart(f"{outcome.end.message} The TPU is well again.")
+        attempt, pause = None, 0.0
+        try:
+            while True:
+                earlier, attempt = attempt, Attempt(self._next, health, self._policy, plan.watching)
+                launch = self._launch(workers, connect_timeout, pause)
+                outcome = attempt.run(connections_to(workers, access, silence), launch, after=earlier)
+                if outcome.started is not None:
+                    self._recovery.note_run(outcome.started, plan.time_limit)
+                    self._next, connect_timeout = replace(self._next, run=self._next.run + 1), math.inf
+                if outcome.signal or not outcome.end or outcome.step not in (Step.RETRY, Step.RESTART):
+                    return outcome
+                if outcome.step is Step.RETRY:
+                    pause = self._count_retry(outcome.end.message)
+                else:
+                    pause = self._recovery.count_restart(f"{outcome.end.message} The TPU is well again.")
+        finally:
+            if attempt:
+                attempt.close()
 
-    def _retry(self, news: str) -> None:
+    def _count_retry(self, news: str) -> float:
+        """Return the pause before it."""
         limit, left = self._plan.policy.retries_left, self._policy.retries_left
         self._policy = replace(self._policy, retries_left=left - 1)
         pause = backoff(limit - left, _FIRST_PAUSE, _LONGEST_PAUSE)
         terminal.tell(f"{news} Retry {limit - left + 1} of {limit}, in {pause:g} s.")
-        self._recovery.sleep(pause)
+        return self._recovery.check_time(pause)
 
-    def _launch(self, workers: Sequence[JobWorker], connect_timeout: float) -> Launch:
+    def _launch(self, workers: Sequence[JobWorker], connect_timeout: float, pause: float) -> Launch:
         plan, watching = self._plan, self._plan.watching
         spec: Spec = {
             "command": list(plan.command),
@@ -152,12 +178,17 @@ class _Job:
             "grace": watching.grace,
             "heartbeat_timeout": watching.heartbeat_timeout,
             "started_by": _local_user(),
-            "ranks": list(plan.ranks) if plan.ranks else None,
+            "slices": list(dict.fromkeys(each.slice_name for each in workers)),
+            "workers": [each.name for each in workers] if plan.ranks else None,
+            "may_run_again": self._policy.restart or self._policy.retries_left > 0,
             "keep_going": watching.keep_going,
         }
         specs = {each.name: spec | {"variables": dict(each.variables)} for each in workers}
         turn_timeout = plan.wait or (math.inf if self._next.run > 1 else 0)
-        return Launch(specs, connect_timeout, turn_timeout, plan.time_limit, self._recovery.deadline)
+        not_before = time.monotonic() + pause
+        return Launch(
+            specs, connect_timeout, turn_timeout, plan.time_limit, not_before, self._recovery.deadline
+        )
 
 
 def _local_user() -> str:

@@ -27,6 +27,8 @@ class Launch:
     turn_timeout: float
     """How long to wait for another job to end."""
     time_limit: float | None
+    not_before: float
+    """The workers are claimed at once, but started only at this time, on the monotonic clock."""
     deadline: float
     """When the time limit passes, on the monotonic clock. Infinite before the job's first start."""
 
@@ -41,6 +43,7 @@ class Start:
         self._connect_timeout = launch.connect_timeout
         self._turn_timeout = launch.turn_timeout
         self._time_limit = launch.time_limit
+        self._not_before = launch.not_before
         self._reached = time.monotonic()  # when every worker was last in touch
         self._first_refusal = math.inf
         self._next_try = 0.0
@@ -51,7 +54,7 @@ class Start:
         return all(each.has_started for each in self._followers)
 
     @property
-    def _ordered(self) -> bool:
+    def has_begun(self) -> bool:
         return self.began is not None
 
     def advance(self) -> End | None:
@@ -59,7 +62,7 @@ class Start:
         followers, now = self._followers, time.monotonic()
         if refused := next((each for each in followers if each.holder and each.is_answered), None):
             return self._give_way(refused, now)
-        if self._ordered:
+        if self.has_begun:
             return None
         if unreached := [each for each in followers if each.out_of_touch_since]:
             return self._await_connections(unreached, now)
@@ -72,13 +75,17 @@ class Start:
                 for each in unclaimed:
                     each.set_want("claim")
                 return None
+        if now >= self._not_before:
+            self._begin(now)
+        return None
+
+    def _begin(self, now: float) -> None:
         self.progress.close()
-        for line in busy_chips(followers):
+        for line in busy_chips(self._followers):
             terminal.warn(line)
         self.began, self.deadline = now, min(self.deadline, now + (self._time_limit or math.inf))
-        for each in followers:
+        for each in self._followers:
             each.set_want("start", {"time_limit": self._time_limit and self.deadline - now})
-        return None
 
     def _await_connections(self, unreached: Sequence[Follower], now: float) -> End | None:
         total, patient = len(self._followers), self._connect_timeout == math.inf
@@ -105,11 +112,11 @@ class Start:
             return None
         self._first_refusal = min(self._first_refusal, now)
         leaving = holder["phase"] == "ended"
-        patience = 0 if self._ordered else self._turn_timeout
-        if now - self._first_refusal >= max(patience, 5 * _TURN_SECONDS * (leaving or self._ordered)):
+        patience = 0 if self.has_begun else self._turn_timeout
+        if now - self._first_refusal >= max(patience, 5 * _TURN_SECONDS * (leaving or self.has_begun)):
             fix = "Wait for it with --wait, or see `tpu-discovery ps` and `tpu-discovery cancel`."
             return End.of(Ending.HELD, f"{refused.name} is held by {describe_job(holder)}. {fix}")
-        if not (leaving or self._ordered):
+        if not (leaving or self.has_begun):
             self._tell_once(f"Waiting for {describe_job(holder)}")
             self.progress.step("once that job has ended")
             self._release()

@@ -1,33 +1,59 @@
 """Where a job's name is, in any zone of its project. A namesake that is someone else's does not count."""
 
 import contextlib
+import threading
+from collections.abc import Iterator, Sequence
 
-from tpu_discovery import DiscoveryError, Summary
+from tpu_discovery import Ambiguous, DiscoveryError, Summary
 from tpu_discovery._jobs import JobFinder
 
 from ..provision.resources import MAKER_LABEL
 
 _RUNNING = ("ready", "unhealthy")
+_LOOK_SECONDS = 2.0
 
 
 class Whereabouts:
-    """A stranger ran in another zone while the job's TPU did, or is there and has another maker."""
+    """A stranger is in another zone, and has another maker or was there beside the job's healthy TPU.
+
+    The same maker's request that only waits there is no stranger: it may be meant as the next TPU.
+    """
 
     def __init__(self, finder: JobFinder) -> None:
         self._asked = finder
         self._anywhere = finder.in_any_zone()
         self._zone: str | None = None
         self._maker: str | None = None
-        self._beside: set[tuple[str | None, str | None]] | None = None
+        self._beside: frozenset[str | None] | None = None  # the zones of strangers; None until it is known
 
     def settle(self, zone: str | None) -> None:
         """Note that the job's TPU is in this zone."""
         self._zone = zone
         with contextlib.suppress(DiscoveryError):
             listed = self._anywhere.namesakes()
-            own = [tpu for tpu in listed if tpu["zone"] == zone]
-            self._maker = next((tpu["labels"].get(MAKER_LABEL) for tpu in own), None)
-            self._beside = {_key(tpu) for tpu in listed if tpu not in own and tpu["status"] in _RUNNING}
+            self._maker = next((_maker(tpu) for tpu in listed if tpu["zone"] == zone), None)
+            self._beside = self._zones_beside(listed)
+
+    @contextlib.contextmanager
+    def watched(self) -> Iterator[None]:
+        """Note the strangers that appear during the block, while the job's TPU is ready."""
+        over = threading.Event()
+
+        def watch() -> None:
+            while self._zone and not over.wait(_LOOK_SECONDS):
+                with contextlib.suppress(DiscoveryError):
+                    try:
+                        self._anywhere.describe()  # which is small, unlike a listing
+                    except Ambiguous:
+                        listed = self._anywhere.namesakes()
+                        if any(tpu["zone"] == self._zone and tpu["status"] == "ready" for tpu in listed):
+                            self._beside = self._zones_beside(listed)
+
+        threading.Thread(target=watch, name="tpu-discovery-namesakes", daemon=True).start()
+        try:
+            yield
+        finally:
+            over.set()
 
     def finder(self) -> JobFinder:
         """Return a finder for the name, which is held to one zone if it would otherwise meet a stranger."""
@@ -37,6 +63,7 @@ class Whereabouts:
             listed = self._anywhere.namesakes()
         except DiscoveryError:
             return self._anywhere.within(zone=self._zone)
+        self._beside &= {tpu["zone"] for tpu in listed if tpu["status"] != "gone"}
         if not any(map(self._is_stranger, listed)):
             return self._anywhere
         living = [tpu for tpu in listed if tpu["status"] != "gone" and not self._is_stranger(tpu)]
@@ -57,11 +84,22 @@ class Whereabouts:
             return any(tpu["zone"] == zone and self._is_stranger(tpu) for tpu in listed)
         return False
 
+    def _zones_beside(self, listed: Sequence[Summary]) -> frozenset[str | None]:
+        living = (tpu for tpu in listed if tpu["zone"] != self._zone and tpu["status"] != "gone")
+        return frozenset(
+            tpu["zone"]
+            for tpu in living
+            if tpu["status"] in _RUNNING or not self._maker or _maker(tpu) != self._maker
+        )
+
     def _is_stranger(self, tpu: Summary) -> bool:
-        maker = tpu["labels"].get(MAKER_LABEL)
-        others = bool(maker and self._maker and maker != self._maker)
-        return tpu["zone"] != self._zone and (others or _key(tpu) in (self._beside or ()))
+        return self._has_other_maker(tpu) or (
+            tpu["zone"] != self._zone and tpu["zone"] in (self._beside or ())
+        )
+
+    def _has_other_maker(self, tpu: Summary) -> bool:
+        return tpu["zone"] != self._zone and bool(self._maker) and _maker(tpu) not in (None, self._maker)
 
 
-def _key(tpu: Summary) -> tuple[str | None, str | None]:
-    return tpu["zone"], tpu["created"]
+def _maker(tpu: Summary) -> str | None:
+    return tpu["labels"].get(MAKER_LABEL)

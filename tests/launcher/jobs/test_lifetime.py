@@ -18,6 +18,7 @@ from tests.launcher.jobs.rig import (
     A,
     B,
     drop_links,
+    kill,
     processes_of,
     survivors,
     switch_off,
@@ -131,6 +132,58 @@ def test_of_jobs_that_start_together_one_runs(cluster):
     for home in homes:
         eventually((home / "runs").exists)
         assert (home / "runs").read_text() == f"{statuses.index(0)}\n"
+
+
+def test_a_job_on_some_of_the_names_given_is_left_alone_elsewhere(cluster):
+    (home,) = cluster.create(A)
+    cluster.create(B, name="other")
+    detach(cluster)
+    attach = cluster.start("attach", "other", "train").says("train-w0: running")
+    finish(0, home)
+    attach.ends()
+    cluster.start("run", "train", "other", "--detach", "--worker", 1, "--", "echo", "second").ends()
+    assert cluster.start("logs", "other", "--follow").ends().lines == ["other-w0: second"]
+    cluster.start("run", "train", "other", "--detach", "--", "sleep", 600).ends()
+    assert "also runs on other" in cluster.start("cancel", "train").ends(1).errors
+
+
+def test_a_slow_cancel_spares_the_job_that_was_waiting_its_turn(cluster):
+    homes = cluster.create(A, B)
+    first = cluster.start_job(*JAX, workers=2)
+    second = cluster.start("run", "train", *JAX, "--wait", "--", "sh", "-c", JOB).says("Waiting for the job")
+    (homes[1] / "down").touch()
+    logins = (homes[0] / "logins").read_text()
+    cancel = cluster.start("cancel", "train")
+    eventually(lambda: (homes[0] / "logins").read_text() != logins)
+    switch_on(homes[1])
+    cancel.ends()
+    first.ends(143)
+    second.says("running\n", 2)
+    finish(0, *homes)
+    second.ends()
+
+
+def test_the_hold_lasts_from_run_to_run_and_so_does_following_the_log(cluster):
+    (home,) = cluster.create(A)
+    run = cluster.start_job(*JAX, "--retries", 1)
+    follow = cluster.start("logs", "train", "--follow").says("train-w0: running")
+    rival = cluster.start("run", "train", *JAX, "--wait", "--", "touch", "ran").says("Waiting for the job")
+    finish(3, home)
+    run.says("train-w0: running", 2)
+    assert not (home / "ran").exists()
+    finish(0, home)
+    assert run.ends().lines == follow.ends().lines == ["train-w0: running"] * 2
+    rival.ends()
+
+
+def test_a_job_whose_supervisor_is_killed_still_holds_its_worker_until_it_is_cancelled(cluster):
+    (home,) = cluster.create(A)
+    detach(cluster, script="echo $$ >pids; echo $PPID >supervisor; exec sleep 600")
+    eventually(lambda: (home / "supervisor").exists() and (home / "supervisor").read_text())
+    kill([(home / "supervisor").read_text()])
+    cluster.start("run", "train", *JAX, "--", "true").ends(4)
+    assert "stopped the job" in cluster.start("cancel", "train").ends().errors
+    assert survivors(home) == []
 
 
 def test_a_reboot_frees_the_hold(cluster):
@@ -256,7 +309,7 @@ def test_a_plain_command_gets_a_copy_of_the_input_and_a_job_refuses_it(cluster, 
         script = f"if [ $ADDRESS = {A} ]; then head -c 5; else cat; fi >copy"
         cluster.start("run", "train", "--", "sh", "-c", script, stdin=file).ends()
     assert [(home / "copy").read_bytes() for home in homes] == [given.read_bytes()[:5], given.read_bytes()]
-    idle = cluster.start_job(*JAX, stdin=subprocess.PIPE)
+    idle = cluster.start_job("--retries", 1, stdin=subprocess.PIPE)
     with idle.process.stdin as pipe:
         pipe.write(b"late")
     idle.says("The input is not passed on")

@@ -2,10 +2,23 @@
 
 import shutil
 import signal
+import time
 
 import pytest
 
-from tests.launcher.jobs.rig import JOB, TRAIN, A, B, C, kill, processes_of, switch_off, switch_on
+from tests.launcher.jobs.rig import (
+    JOB,
+    TRAIN,
+    A,
+    B,
+    C,
+    drop_links,
+    kill,
+    processes_of,
+    survivors,
+    switch_off,
+    switch_on,
+)
 from tests.running import COMMAND, eventually
 from tests.service.rig import PROJECT, ZONE
 
@@ -168,16 +181,66 @@ def test_the_next_tpu_may_be_in_another_zone_than_the_one_given(cluster, monkeyp
     assert "--zone europe-west4-a`" in run.ends().errors
 
 
-def test_a_namesake_that_ran_beside_the_job_is_not_its_next_tpu(cluster):
-    cluster.create(A)
+@pytest.mark.parametrize("state", ["READY", "CREATING"])
+def test_a_namesake_that_was_there_beside_the_job_is_not_its_next_tpu(cluster, state):
+    cluster.create(A, labels={"created-by": "me"})
     stranger = cluster.boot(C)
-    cluster.cloud.create(ELSEWHERE, addresses=[C])
+    cluster.cloud.create(ELSEWHERE, addresses=[C], state=state)
     run = cluster.start_job(*RESTART, "--zone", ZONE)
+    cluster.cloud.create(ELSEWHERE, addresses=[C])
     cluster.cloud.preempt(TRAIN)
     run.says("asking").says("waiting for a new TPU")
     cluster.create(B)
     run.says("running", 2)
     assert not (stranger / "logins").exists()
+
+
+@pytest.mark.slow
+def test_a_job_that_finished_unseen_after_a_passing_illness_has_finished(cluster):
+    (home,) = cluster.create(A)
+    run = cluster.start_job("--restart", "--time-limit", 600)
+    (home / "down").touch()
+    drop_links(home)
+    run.says("Out of touch")
+    for health in ("TIMEOUT", "HEALTHY"):
+        cluster.cloud.update(TRAIN, health=health)
+        time.sleep(6)  # a slower machine might miss the illness, and pass
+    (home / "status").write_text("0")
+    eventually(lambda: not survivors(home))
+    switch_on(home)
+    assert run.ends().lines == ["train-w0: running"]
+
+
+@pytest.mark.slow
+def test_a_job_that_finished_in_time_has_finished_although_that_is_heard_late(cluster):
+    (home,) = cluster.create(A)
+    run = cluster.start_job("--framework", "jax", "--time-limit", 10)
+    (home / "down").touch()
+    drop_links(home)
+    (home / "status").write_text("0")
+    time.sleep(11)
+    switch_on(home)
+    run.ends()
+
+
+def test_the_slices_that_a_loss_leaves_are_named_as_billed(cluster):
+    cluster.create(A)
+    cluster.create(B, name="other")
+    run = cluster.start_job("other", "--framework", "jax", workers=2)
+    cluster.cloud.preempt(TRAIN)
+    assert ("other is still billed" in run.ends(5).errors, "train is still" in run.errors) == (True, False)
+
+
+def test_a_first_tpu_that_a_person_deletes_on_its_way_is_not_waited_for(cluster):
+    cluster.cloud.create(TRAIN, state="CREATING")
+    run = cluster.start("run", "train", *RESTART, "--wait", "--", "true").says("CREATING")
+    cluster.cloud.delete(TRAIN)
+    assert "asking" not in run.ends(5).errors
+
+
+def test_a_wait_for_the_first_tpu_that_runs_out_says_that_it_is_billed(cluster):
+    cluster.cloud.create(TRAIN, state="CREATING")
+    assert "still billed" in cluster.start("run", "train", *RESTART, "--wait", 1, "--", "true").ends(4).errors
 
 
 def test_the_time_limit_holds_while_there_is_no_tpu(cluster):

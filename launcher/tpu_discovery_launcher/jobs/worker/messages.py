@@ -22,8 +22,10 @@ class Spec(TypedDict):
     grace: float
     heartbeat_timeout: float | None
     started_by: str
-    ranks: list[int] | None  # None if it runs on every worker
+    slices: list[str]
+    workers: list[str] | None  # None if it runs on every worker of those slices
     keep_going: bool
+    may_run_again: bool  # if so, its hold outlasts a run for as long as it is watched
 
 
 class JobState(TypedDict):
@@ -34,8 +36,10 @@ class JobState(TypedDict):
     owner: str
     started_by: str
     command: list[str]  # cut short if it is long
-    ranks: list[int] | None
+    slices: list[str]
+    workers: list[str] | None
     keep_going: bool
+    may_run_again: bool
     grace: float
     heartbeat_timeout: float | None
     phase: Phase
@@ -69,7 +73,8 @@ class Order(TypedDict, total=False):
     ending: str  # with `stop`
     job_status: int
     input: str  # in base64; empty at the end of input
-    all: bool  # with `cancel`
+    jobs: list[str]  # with `cancel`: those that `status` showed, so that no later one is hit
+    all: bool
     grace: float
 
 
@@ -84,5 +89,8 @@ class Reply(TypedDict, total=False):
     quiet: float  # seconds since the job last printed
     wants_input: bool | None  # None once the program takes no more
     chips: list[Process]  # what holds a chip outside the job, or what `cancel` stopped for that
+    recent: list[str]  # the account's last jobs, any of which may be between two runs
+    supervised: bool
+    now: float  # by the worker's clock
     left: list[int]
     error: str

@@ -125,28 +125,39 @@ class Session:
 
     def _join(self, order: Order) -> JobState | None:
         """Connect to the run's supervisor, or start one if that is wanted. Return any job in the way."""
-        job, run = order["job"], order["run"]
+        job = order["job"]
+        plain = "spec" in order and order["spec"]["plain"]
         while True:
-            holder = None if "spec" in order and order["spec"]["plain"] else self._holder()
-            same_job = holder and holder.is_own and holder.state["id"] == job
-            if holder and same_job and holder.state["run"] == run:
+            holder = None if plain else self._holder()
+            own = holder.state if holder and holder.is_own and holder.state["id"] == job else None
+            if not order["watcher"] and (last := own or self._store.latest(job)):
+                order["run"] = last["run"]  # a reader of the log follows the job from run to run
+            if own and own["run"] == order["run"]:
                 self._supervisor = holder
                 return None
-            over = self._has_started or self._store.is_cancelled(job) or self._store.load(job, run)
+            over = self._has_started or self._store.is_cancelled(job) or self._store.load(job, order["run"])
             if over or "spec" not in order:
                 return None
-            if holder is None:
-                if self._start_supervisor(order):
-                    return None
-                time.sleep(processes.STEP_SECONDS)  # a rival has just taken the hold
-                continue
-            with contextlib.suppress(OSError):
-                if holder.has_ended:
-                    holder.connection.sendall(GIVE_WAY)
-                elif same_job:  # an earlier run, which its watcher could not reach to stop
-                    stop: Order = {"want": "stop", "nudge": True, "ending": "lost", "job_status": 5}
-                    holder.connection.sendall(encode(stop))
-            return holder.state
+            if holder:
+                with contextlib.suppress(OSError):
+                    holder.connection.sendall(encode(order) if own else GIVE_WAY)
+                if not (own and holder.has_ended):
+                    return holder.state
+            elif not plain and (orphan := self._orphan()):
+                if orphan["id"] != job:
+                    return orphan
+                processes.Stopping(self._tag(orphan), orphan["grace"]).wait()
+            if not holder and self._start_supervisor(order):
+                return None
+            time.sleep(processes.STEP_SECONDS / 10)  # the hold is changing hands
+
+    def _orphan(self) -> JobState | None:
+        """Return the account's last job if it still runs, although its supervisor was killed."""
+        last = self._store.latest()
+        if not (last and not last["log_end"] and processes.find(self._tag(last))):
+            return None
+        last["phase"], last["ending"] = "running", None
+        return last
 
     def _tag(self, job: JobState) -> int:
         return processes.tag_of(self._address, job["id"], job["run"])
@@ -209,31 +220,38 @@ class Session:
 
     def _status(self) -> Reply:
         holder = self._holder()
-        started = holder and holder.is_own and holder.state["phase"] != "claimed"  # a claim may be given up
-        own = holder.state if holder and started else self._store.latest()
-        other = holder.state if holder and not holder.is_own and not holder.has_ended else None
-        running = holder and not holder.has_ended
-        tag = self._tag(holder.state) if holder and running else None
-        return {"job": own, "holder": other, "chips": processes.chip_holders(outside=tag)}
+        running = holder.state if holder and not holder.has_ended else None if holder else self._orphan()
+        own, other = (
+            (None, running) if holder and not holder.is_own else (holder.state if holder else running, None)
+        )
+        return {
+            "job": own
+            if own and own["phase"] != "claimed"
+            else self._store.latest(),  # a claim may be given up
+            "holder": other,
+            "recent": self._store.recent(),
+            "chips": processes.chip_holders(outside=self._tag(running) if running else None),
+        }
 
     def _cancel(self, order: Order) -> Reply:
         reply: Reply = {"job": None, "holder": None, "chips": [], "left": []}
         holder = self._holder()
-        last = holder.state if holder and holder.is_own else self._store.latest()
-        if last:
-            self._store.cancel(last["id"])
-        if holder:
+        own = list(filter(None, map(self._store.latest, order["jobs"])))
+        for job in own:
+            self._store.cancel(job["id"])
+        if holder and holder.state["id"] in order["jobs"]:
             allowed = (holder.is_own or order["all"]) and processes.send([holder.pid], signal.SIGUSR1)
             if not holder.has_ended:
                 reply["job" if allowed else "holder"] = holder.state
             if allowed:
                 reply["left"] += self._await_end(holder.state)
-        if last and not reply["left"]:
+        if own and not reply["left"]:
+            last = max(own, key=lambda job: job["started"])
             stopping = processes.Stopping(self._tag(last), last["grace"])
             reply["job"] = reply["job"] or (last if stopping.left else None)
             reply["left"] += stopping.wait()
         if order["all"] and not reply["holder"]:
-            reply["chips"] = processes.chip_holders()
+            reply["chips"] = self._status()["chips"]
             pids = [each["pid"] for each in reply["chips"]]
             allowed = processes.send(pids, 0)
             reply["left"] += processes.Stopping(None, order["grace"], pids).wait() if allowed else pids
@@ -276,6 +294,6 @@ def main() -> None:
                 reply, data = session.answer(order)
             except OSError as error:
                 reply, data = {"error": str(error.strerror)}, b""
-            reply["boot"] = boot
+            reply["boot"], reply["now"] = boot, time.time()
             output.write(encode(reply) + data)
     os._exit(0)

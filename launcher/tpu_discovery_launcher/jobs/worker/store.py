@@ -84,8 +84,12 @@ class Store:
         state["phase"], state["ending"] = "ended", state["ending"] or "interrupted"
         return state
 
-    def latest(self) -> JobState | None:
-        for job in self._newest_first():
+    def recent(self) -> list[str]:
+        return self._newest_first()[:_JOBS_WITH_LOGS]
+
+    def latest(self, only: str | None = None) -> JobState | None:
+        """Return the last run of the last job, or of the one given."""
+        for job in [only] if only else self._newest_first():
             for run in reversed(_numbers(f"{self._folder}/{job}", ".json")):
                 if state := self.load(job, run):
                     return state

@@ -24,7 +24,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from .messages import JobState, Order, Reply
 
-GIVE_WAY = b"\n"  # asks a supervisor whose job has ended to exit
+GIVE_WAY = b"\n"  # asks a supervisor to exit, if its run has ended and nobody watches it
 
 _CLAIM_SECONDS = 60.0  # how long a claim outlasts a silent watcher
 _WATCHER_SECONDS = 20.0  # how long a job waits for a silent watcher, before its log drops unread output
@@ -56,10 +56,11 @@ class _Session:
         self.last_state = b""
         self.heard = time.monotonic()
         self.watched_to: int | None = None
+        self.claims = self.is_watcher = False
 
     def is_watching(self, patience: float) -> bool:
         """A connection can stay open for hours after its watcher has gone."""
-        return self.watched_to is not None and time.monotonic() - self.heard < patience
+        return self.is_watcher and time.monotonic() - self.heard < patience
 
 
 class Supervisor:
@@ -71,6 +72,7 @@ class Supervisor:
         self._log = self._store.log(order["job"]) if self._store else Log(None)
         self._hold = hold
         self._sessions = [_Session(creator)]
+        self._sessions[0].claims = True
         self._signals: list[int] = []
         self._outputs: dict[int, int] = {}  # the kind of each pipe
         self._input: int | None = None
@@ -86,7 +88,9 @@ class Supervisor:
             "owner": processes.user_name(os.geteuid()),
             "started_by": spec["started_by"],
             "command": [word[:500] for word in spec["command"][:100]],
-            "ranks": spec["ranks"],
+            "slices": spec["slices"],
+            "workers": spec["workers"],
+            "may_run_again": spec["may_run_again"],
             "keep_going": spec["keep_going"],
             "grace": spec["grace"],
             "heartbeat_timeout": spec["heartbeat_timeout"],
@@ -122,14 +126,23 @@ class Supervisor:
     def _is_done(self) -> bool:
         phase, now = self._state["phase"], time.monotonic()
         if phase == "claimed":
-            return self._leaving or not self._has_sessions() or now - self._heard > _CLAIM_SECONDS
+            return self._leaving or not self._is_claimed() or now - self._heard > _CLAIM_SECONDS
         if phase == "ended":
-            unwanted = not (self._hold or self._sessions)
-            return self._leaving or unwanted or now - self._ended > _LINGER_SECONDS
+            return self._leaving or not self._is_needed_after_end(now)
         return False
 
-    def _has_sessions(self) -> bool:
-        return any(session.trusted for session in self._sessions)
+    def _is_needed_after_end(self, now: float) -> bool:
+        if not self._hold:
+            return bool(self._sessions)
+        if self._spec["may_run_again"] and not self._cancelled and self._is_watched():
+            return True
+        return not (self._is_saved and self._log.is_saved) and now - self._ended < _LINGER_SECONDS
+
+    def _is_claimed(self) -> bool:
+        return any(session.claims for session in self._sessions)
+
+    def _is_watched(self) -> bool:
+        return any(session.is_watching(_WATCHER_SECONDS) for session in self._sessions)
 
     def _transfer(self, woken: int) -> None:
         """Wait for something to happen, and move whatever bytes can be moved."""
@@ -162,8 +175,9 @@ class Supervisor:
         patience = _WATCHER_SECONDS if self._hold else float("inf")
         limit = LOG_BYTES // (2 if self._hold else 16) + _LAST_OUTPUT_BYTES * (self._child is None)
         return any(
-            session.is_watching(patience) and self._log.end - (session.watched_to or 0) > limit
+            session.is_watching(patience) and self._log.end - session.watched_to > limit
             for session in self._sessions
+            if session.watched_to is not None
         )
 
     def _read_output(self, pipe: int) -> None:
@@ -205,7 +219,7 @@ class Supervisor:
         except OSError:
             data = b""
         if data == GIVE_WAY and self._state["phase"] == "ended":
-            self._leaving = not any(each.is_watching(_WATCHER_SECONDS) for each in self._sessions)
+            self._leaving |= not self._is_watched()
         elif data and session.trusted:
             *lines, session.received = (session.received + data).split(b"\n")
             for line in filter(None, lines):
@@ -216,11 +230,17 @@ class Supervisor:
 
     def _obey(self, session: _Session, order: Order) -> None:
         session.heard = time.monotonic()
-        if order.get("watcher") and not (order["want"] == "follow" and self._state["phase"] == "claimed"):
+        if order["run"] > self._state["run"]:  # the job's next run needs the hold
+            self._leaving = True
+            self._stop("lost")
+            return
+        session.claims = order["want"] in ("claim", "start")
+        if order["watcher"] and (session.claims or self._state["phase"] != "claimed"):
             self._heard = session.heard
         if not order.get("nudge"):
             session.order = order
-            session.watched_to = order["offset"] if order.get("watcher") else None
+            session.watched_to = order["offset"] if order["watcher"] else None
+            session.is_watcher = order["watcher"]
         elif session.order:
             session.order["wait"] = False
         if not self._hold and session.watched_to:
@@ -242,7 +262,7 @@ class Supervisor:
         state = encode(reply)
         if data or state != session.last_state or not order["wait"]:
             quiet = time.monotonic() - self._printed
-            reply.update({"offset": at, "size": len(data), "more": more, "quiet": quiet})
+            reply.update({"supervised": True, "offset": at, "size": len(data), "more": more, "quiet": quiet})
             session.order, session.last_state = None, state
             session.unsent += encode(reply) + data
             self._send(session)
@@ -343,4 +363,3 @@ class Supervisor:
             os.close(pipe)
         self._outputs.clear()
         self._is_saved = bool(self._store and self._store.save(state))
-        self._leaving |= self._is_saved and self._log.is_saved
