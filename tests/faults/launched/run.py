@@ -106,4 +106,4 @@ def _play(seed, folder, plans):
         return list(pool.map(play, plans))
 
 
-_ADDRESSES = [[rig.A, rig.B, rig.C], *(rig._claim_addresses() for _ in range(_AT_ONCE - 1))]
+_ADDRESSES = [[rig.A, rig.B, rig.C], *(rig.claim_addresses() for _ in range(_AT_ONCE - 1))]

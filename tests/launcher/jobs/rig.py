@@ -15,7 +15,7 @@ from tpu_discovery_service.emulator.server import Emulator
 from tpu_discovery_service.fleet.snapshot import Timing
 
 
-def _claim_addresses():
+def claim_addresses():
     """Return loopback addresses that no other test process has. Holds are by address, machine-wide."""
     for block in range(1, 31):
         claim = socket.socket(socket.AF_UNIX)
@@ -29,7 +29,7 @@ def _claim_addresses():
     raise RuntimeError("Too many test processes are running.")
 
 
-A, B, C = _claim_addresses() if sys.platform == "linux" else ("127.0.0.4", "127.0.0.2", "127.0.0.3")
+A, B, C = claim_addresses() if sys.platform == "linux" else ("127.0.0.4", "127.0.0.2", "127.0.0.3")
 TRAIN = node_name("train")
 # It leaves a process in a session of its own, and runs until its host has a file with a status in it.
 JOB = """
