@@ -111,7 +111,7 @@ class Recovery:
             except ReplacementLost as lost:
                 if lost.beyond_repair:
                     self._check.give_up_on_repair(self._here)
-                self._replace("The new TPU was lost before the job could start on it.")
+                self._replace("The TPU was lost before the job could start on it.")
 
     def count_restart(self, news: str) -> float:
         """Return the pause before it, or raise Gone if none is left."""

@@ -10,7 +10,7 @@ from tpu_discovery._jobs import JobFinder
 from ..provision.resources import MAKER_LABEL
 
 _RUNNING = ("ready", "unhealthy")
-_LOOK_SECONDS = 2.0
+_LOOK_SECONDS = 0.5
 
 
 class Whereabouts:
@@ -40,14 +40,18 @@ class Whereabouts:
         over = threading.Event()
 
         def watch() -> None:
+            noted = None
             while self._zone and not over.wait(_LOOK_SECONDS):
                 with contextlib.suppress(DiscoveryError):
                     try:
                         self._anywhere.describe()  # which is small, unlike a listing
-                    except Ambiguous:
+                        noted = None
+                    except Ambiguous as error:
+                        if (candidates := error.problem.get("candidates")) == noted:
+                            continue
                         listed = self._anywhere.namesakes()
                         if any(tpu["zone"] == self._zone and tpu["status"] == "ready" for tpu in listed):
-                            self._beside = self._zones_beside(listed)
+                            self._beside, noted = self._zones_beside(listed), candidates
 
         threading.Thread(target=watch, name="tpu-discovery-namesakes", daemon=True).start()
         try:

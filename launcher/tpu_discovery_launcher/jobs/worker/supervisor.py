@@ -234,7 +234,7 @@ class Supervisor:
             self._leaving = True
             self._stop("lost")
             return
-        session.claims = order["want"] in ("claim", "start")
+        session.claims |= order["want"] in ("claim", "start")  # it gives that up by closing
         if order["watcher"] and (session.claims or self._state["phase"] != "claimed"):
             self._heard = session.heard
         if not order.get("nudge"):
