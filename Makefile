@@ -20,7 +20,7 @@ demo: $(VENV)/.runtime ## Serve a sample fleet, on TPU_DISCOVERY_BIND or 127.0.0
 
 test: $(VENV)/.dev ## Run the quick tests
 	@$(BIN)/python -m compileall -q $(SOURCE)
-	$(BIN)/pytest -n 4 -m "not slow" $(ARGS)
+	$(BIN)/pytest -n 6 -m "not slow" $(ARGS)
 
 test-slow: $(VENV)/.dev ## Run the long property runs, real waits and huge inputs
 	@$(BIN)/python -m compileall -q $(SOURCE)

@@ -166,6 +166,15 @@ def test_the_external_address_is_preferred_and_casts_doubt_on_the_internal(rig, 
     assert "HostName" not in Way(rig).options()
 
 
+def test_the_internal_address_is_tried_with_doubt_if_the_external_one_hangs_up(rig):
+    rig.create((A, OUTSIDE))
+    for address in (A, OUTSIDE):
+        rig.enter_context(socket.create_server((address, rig.port)))
+    way = Way(rig, any_network=True)
+    assert "--network internal" in way.fail("kex_exchange_identification: Connection closed").message
+    assert (way.options().get("HostName"), way.options()["StrictHostKeyChecking"]) == (None, "yes")
+
+
 def test_a_repaired_worker_is_dialled_at_its_new_external_address(rig):
     rig.create((A, B))
     way = Way(rig, any_network=True)

@@ -235,8 +235,8 @@ class JobFinder:
     def in_any_zone(self) -> JobFinder:
         return self._with(self._options._replace(zone=None))
 
-    def allowing_unhealthy(self) -> JobFinder:
-        return self._with(self._options._replace(allow=self._options.allow or "unhealthy"))
+    def allowing_unready(self) -> JobFinder:
+        return self._with(self._options.allowing_unready())
 
     def in_same_project(self, zone: str | None) -> JobFinder:
         """Return a finder that stays in the TPU's project. A namesake elsewhere is someone else's."""

@@ -134,7 +134,7 @@ class Attempt:
         self._wake()
 
     def _on_closed(self) -> None:
-        if signal.SIGPIPE not in self._signals:
+        if not self._signals:  # Ctrl-C also ends a `tee`, and that is no second Ctrl-C
             self._signals.append(signal.SIGPIPE)
             self._wake()
 

@@ -19,7 +19,7 @@ from .endings import End, count, describe_chip_holder, describe_job, some
 from .farewell import report_end, say_if_billed
 from .follower import Follower, RunId
 from .health import HealthWatch
-from .outcomes import Ending, Policy, Step
+from .outcomes import SETTLE_SECONDS, Ending, Policy, Step
 from .output import Output
 from .recovery import describe_loss
 from .run import choose
@@ -46,7 +46,7 @@ class Answer:
 
 
 class Workers:
-    """The workers of a TPU, which may be unhealthy and still answer."""
+    """The workers of a TPU, which may be unhealthy or under repair and still answer."""
 
     def __init__(
         self,
@@ -58,7 +58,7 @@ class Workers:
     ) -> None:
         self.finder = finder
         self.connect_timeout = connect_timeout
-        self.found: FoundJob = finder.allowing_unhealthy().find(wait)
+        self.found: FoundJob = finder.allowing_unready().find(wait)
         everyone = self.found.workers()
         self._slices = {each.slice_name for each in everyone}
         connections = connections_to(choose(everyone, ranks), ssh.access(self.found), SILENCE)
@@ -159,19 +159,26 @@ def _follow_logs(
             # A supervisor outlasts a run that may be followed by another, and hands over within moments.
             if not all(each.drained and not (may_run_again and each.is_supervised) for each in followers):
                 active = time.monotonic()
-            elif time.monotonic() - active >= _HANDOVER_SECONDS * may_run_again:
+            elif time.monotonic() - active >= _handover_seconds(followers) * may_run_again:
                 break
             if not news.wait(_HANDOVER_SECONDS / 4):
-                for each in followers:
-                    if each.drained and not each.is_supervised:
-                        each.nudge()
+                for each in (each for each in followers if each.drained and not each.is_supervised):
+                    each.nudge()
             news.clear()
             if (first := next((each for each in followers if each.failure), None)) and first.name not in told:
                 told.add(first.name)
                 terminal.tell(f"Reconnecting to {first.name}. {first.failure}")
         if health.loss:
             terminal.tell(f"error: {describe_loss(health.loss)}")
+        elif down := next((each for each in followers if each.ending is Ending.INTERRUPTED), None):
+            terminal.tell(End.of(Ending.INTERRUPTED, name=down.name).message)
         return _LOST if health.loss else 0
+
+
+def _handover_seconds(followers: Sequence[Follower]) -> float:
+    """A reboot leaves no supervisor, while the watcher makes sure that the TPU is well."""
+    rebooted = any(each.ending is Ending.INTERRUPTED for each in followers)
+    return 3 * SETTLE_SECONDS if rebooted else _HANDOVER_SECONDS
 
 
 def attach(workers: Workers, log_dir: Path | None, *, timestamps: bool) -> int:

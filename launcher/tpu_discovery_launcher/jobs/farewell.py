@@ -59,6 +59,8 @@ def _billing_lines(place: JobFinder) -> Iterator[str]:
             yield f"{place.name} is still {how}{_how_to_delete(tpu)}."
             return
         parts = [each["name"] for each in tpu["slices"]]
+        if tpu["source"] == "compute" and tpu["state"] == "FAILED" and len(parts) == 1:
+            yield f"{place.name} has failed, but its other hosts may run, and be billed, until you delete it."
     for name in parts if len(parts) > 1 else ():  # the loss of one slice leaves the others
         yield from _billing_lines(place.named(name))
 

@@ -113,7 +113,7 @@ class _Job:
             except (NotFound, Ambiguous, Unavailable):
                 if not (replaces and wait):
                     raise
-                self._finder.allowing_unhealthy().find(wait)
+                self._finder.allowing_unready().find(wait)
                 return self._finder.find(None)
         except (Gone, NotReady) as error:
             taken = (policy.restart or policy.on_loss) and error.problem.get("ending") in BY_GOOGLE

@@ -91,7 +91,8 @@ class Start:
         total, patient = len(self._followers), self._connect_timeout == math.inf
         self.progress.step(f"to {count(total)}")
         self.progress.count = f"({total - len(unreached)} ready)"
-        self._release()  # so that a claim does not keep others out while we cannot start
+        if not patient:  # a job that has yet to run here keeps nobody out while it cannot start
+            self._release()
         failed = [(each, failure) for each in unreached if (failure := each.failure)]
         final = [(each, failure) for each, failure in failed if failure.final and not patient]
         if final or now - self._reached >= self._connect_timeout:

@@ -84,6 +84,21 @@ def test_a_job_outlives_its_watcher_and_attach_gives_its_status(cluster, number,
     assert (again.lines, "train-w1 failed first" in again.errors) == (attach.lines, True)
 
 
+def test_one_ctrl_c_stops_a_reconnecting_worker_although_it_also_closes_the_output(cluster):
+    homes = cluster.create(A, B)
+    run = cluster.start("run", "train", *JAX, "--", "sh", "-c", JOB, stdout=subprocess.PIPE)
+    assert run.process.stdout.readline()
+    assert run.process.stdout.readline()
+    (homes[1] / "down").touch()
+    drop_links(homes[1])
+    run.says("Connection refused").process.stdout.close()
+    run.process.send_signal(signal.SIGINT)
+    eventually(lambda: not survivors(homes[0]))
+    switch_on(homes[1])
+    run.ends(130)
+    assert survivors(*homes) == []
+
+
 def test_a_heartbeat_timeout_stops_a_job_whose_watcher_is_gone(cluster):
     homes = cluster.create(A)
     cluster.start_job(*JAX, "--heartbeat-timeout", 2).process.kill()
@@ -176,6 +191,18 @@ def test_the_hold_lasts_from_run_to_run_and_so_does_following_the_log(cluster):
     rival.ends()
 
 
+@pytest.mark.slow
+def test_the_log_is_followed_through_a_reboot(cluster):
+    (home,) = cluster.create(A)
+    run = cluster.start_job("--restart", hasty=False)
+    follow = cluster.start("logs", "train", "--follow", hasty=False).says("train-w0: running")
+    switch_off(home)
+    switch_on(home)
+    run.says("train-w0: running", 2)
+    finish(0, home)
+    assert follow.ends().lines == ["train-w0: running"] * 2
+
+
 def test_a_job_whose_supervisor_is_killed_still_holds_its_worker_until_it_is_cancelled(cluster):
     (home,) = cluster.create(A)
     detach(cluster, script="echo $$ >pids; echo $PPID >supervisor; exec sleep 600")
@@ -241,7 +268,7 @@ def test_what_is_cancelled_does_not_run_again(cluster, when):
         cluster.cloud.update(TRAIN, health="UNHEALTHY_MAINTENANCE")
         finish(1, *homes)
         run.says("Waiting up to")
-    cluster.start("cancel", "train").ends()
+    assert "stopped the job" in cluster.start("cancel", "train").ends().errors
     cluster.cloud.update(TRAIN, health="HEALTHY")
     assert run.ends(143).output.count("running") == 1
 

@@ -120,4 +120,4 @@ def test_an_empty_listing_is_an_empty_object(http):
 def test_a_method_that_is_not_emulated_fails(cloud, client):
     cloud.create(name("a"))
     with pytest.raises((exceptions.MethodNotImplemented, exceptions.MethodNotAllowed)):
-        client.get_guest_attributes({"name": name("a")})
+        client.update_node({"node": {"name": name("a")}, "update_mask": "labels"})

@@ -90,6 +90,8 @@ class Access:
             advice = SshFailure(self._network_advice(tries, cause, said))
         if cause not in (Cause.DENIED, Cause.TOO_MANY_KEYS) or not advice.untried:
             tries.address = None
+        if tries.route.address == tries.external and not advice.untried:
+            advice = self._after_failure_outside(worker, tries, cause, advice)
         return replace(advice, message=f"{last_words(said)} {advice.message}".strip())
 
     def login(self, worker: JobWorker, command: Sequence[str], tell: Callable[[str], None]) -> list[str]:
@@ -171,12 +173,25 @@ class Access:
         if self._client.settings(internal, f"HostName={external}") != {**theirs, "hostname": external}:
             return internal  # the user's config tells the two apart, as `Match host` can
         head_start = addresses.PATIENCE if tries.wrong_key_inside else addresses.HEAD_START
+        # The external address is surely the worker's. Outside its network, anything may have the other.
         answers = addresses.knock(internal, external, int(theirs["port"]), head_start)
         tries.external = external
         tries.external_answered |= answers[external] is not Answer.NONE
         tries.address = next((each for each in (external, internal) if answers[each] is Answer.OPEN), None)
         only_inside = (answers[internal], answers[external]) == (Answer.REFUSED, Answer.NONE)
         return tries.address or (internal if only_inside else external)
+
+    def _after_failure_outside(
+        self, worker: JobWorker, tries: _Tries, cause: Cause, advice: SshFailure
+    ) -> SshFailure:
+        """A firewall may accept a connection to the external address, and then close it."""
+        if tries.external and cause is Cause.CLOSED:
+            port = int(tries.theirs["port"])
+            answers = addresses.knock(tries.external, worker.address, port, addresses.HEAD_START)
+            tries.address = worker.address if answers[worker.address] is Answer.OPEN else None
+        if cause not in (Cause.CLOSED, Cause.DENIED):
+            return advice
+        return replace(advice, message=f"{advice.message} Inside its network, try --network internal.")
 
     def _after_denial(self, tries: _Tries, cause: Cause) -> SshFailure:
         """Go on to the next identity, and round again after the last: a new key takes a while to arrive."""

@@ -27,12 +27,9 @@ def is_routable(address: str) -> bool:
     return False
 
 
-def knock(internal: str, external: str, port: int, head_start: float) -> Mapping[str, Answer]:
-    """Dial both at once. Stop when the external one is open, or `head_start` seconds after any answer.
-
-    The external address is surely the worker's. Outside its network, anything may have the internal one.
-    """
-    answers = dict.fromkeys((internal, external), Answer.NONE)
+def knock(other: str, preferred: str, port: int, head_start: float) -> Mapping[str, Answer]:
+    """Dial both at once. Stop when the preferred one is open, or `head_start` seconds after any answer."""
+    answers = dict.fromkeys((other, preferred), Answer.NONE)
     deadline = time.monotonic() + PATIENCE
     with ExitStack() as stack:
         selector = stack.enter_context(selectors.DefaultSelector())
@@ -45,7 +42,7 @@ def knock(internal: str, external: str, port: int, head_start: float) -> Mapping
                     selector.register(dialling, selectors.EVENT_WRITE, (address, dialling))
                 elif status == errno.ECONNREFUSED:
                     answers[address] = Answer.REFUSED
-        while selector.get_map() and answers[external] is not Answer.OPEN:
+        while selector.get_map() and answers[preferred] is not Answer.OPEN:
             if not (events := selector.select(deadline - time.monotonic())):
                 break
             for key, _mask in events:

@@ -82,6 +82,11 @@ class _Holder(_Peer):
     def has_ended(self) -> bool:
         return self.state["phase"] == "ended"
 
+    @property
+    def is_job(self) -> bool:
+        """Whether it runs or is between two runs, and is not just keeping a log that it could not save."""
+        return not self.has_ended or self.state["may_run_again"]
+
 
 class Session:
     def __init__(self, orders: _Reader, address: str) -> None:
@@ -220,7 +225,7 @@ class Session:
 
     def _status(self) -> Reply:
         holder = self._holder()
-        running = holder.state if holder and not holder.has_ended else None if holder else self._orphan()
+        running = holder.state if holder and holder.is_job else None if holder else self._orphan()
         own, other = (
             (None, running) if holder and not holder.is_own else (holder.state if holder else running, None)
         )
@@ -241,7 +246,7 @@ class Session:
             self._store.cancel(job["id"])
         if holder and holder.state["id"] in order["jobs"]:
             allowed = (holder.is_own or order["all"]) and processes.send([holder.pid], signal.SIGUSR1)
-            if not holder.has_ended:
+            if holder.is_job:
                 reply["job" if allowed else "holder"] = holder.state
             if allowed:
                 reply["left"] += self._await_end(holder.state)
