@@ -1,5 +1,6 @@
 """What every test shares: an environment from which nothing can reach Google."""
 
+import contextlib
 import os
 import shlex
 import shutil
@@ -17,6 +18,15 @@ _CLOSED_PORT = "127.0.0.1:9"
 
 # Not in a fixture: google-auth reads these as it is imported, while the tests are collected.
 os.environ.update(NO_GCE_CHECK="true", GCE_METADATA_HOST=_CLOSED_PORT, GCE_METADATA_IP=_CLOSED_PORT)
+
+
+def pytest_configure():
+    """gRPC's fork handlers can abort a child that has a `preexec_fn`. No program inherits the setting."""
+    with contextlib.suppress(ImportError), pytest.MonkeyPatch.context() as patch:
+        patch.setenv("GRPC_ENABLE_FORK_SUPPORT", "0")
+        import grpc  # which the client's own environment lacks
+
+        grpc.insecure_channel("127.0.0.1:0").close()  # it reads its settings here, and connects to nothing
 
 
 @pytest.fixture(scope="session", autouse=True)
