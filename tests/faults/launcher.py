@@ -9,8 +9,10 @@ import struct
 import sys
 import time
 from dataclasses import replace
+from unittest.mock import patch
 
 from tpu_discovery._cli import main
+from tpu_discovery_service.history import tracker
 from tpu_discovery_service.sources.compute import source
 
 from .bugs import BUGS
@@ -43,6 +45,8 @@ if __name__ == "__main__":
     clock, bug = sys.argv[1:3]
     del sys.argv[1:3]
     list_compute_over_rest()
+    # The history remembers 4,096 vanished TPUs. Filling that would take the whole run, and look like a leak.
+    patch.object(tracker, "_MOST_VANISHED", 64).start()
     if clock:
         shift_wall_clock(clock)
     if bug:
