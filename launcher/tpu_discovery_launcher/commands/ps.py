@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from tpu_discovery._cli import flags, tables
 from tpu_discovery._rules import terminal
+from tpu_discovery._rules.times import format_time
 
 from . import worker_flags
 
@@ -56,8 +57,6 @@ def _ps(args: argparse.Namespace) -> int:
 
 
 def _describe(answer: "Answer") -> dict[str, Any]:
-    from ..jobs.output import timestamp
-
     job = answer.reply.get("holder") or answer.reply.get("job")
     return {
         "worker": answer.name,
@@ -73,8 +72,8 @@ def _describe(answer: "Answer") -> dict[str, Any]:
             "state": job["ending"]
             if job["phase"] == "ended"
             else job["phase"].replace("claimed", "starting"),
-            "started": timestamp(job["started"]),
-            "ended": job["ended"] and timestamp(job["ended"]),
+            "started": format_time(job["started"]),
+            "ended": job["ended"] and format_time(job["ended"]),
             "exit_status": job["status"],
         },
         "chip_holders": answer.reply.get("chips"),

@@ -6,9 +6,10 @@ import signal
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from tpu_discovery._rules.times import format_time
+
 from .follower import Follower
 from .outcomes import Ending
-from .output import timestamp
 from .ssh import FAILED
 from .worker.messages import JobState, Process
 
@@ -86,7 +87,7 @@ def _describe_failure(name: str, state: JobState) -> str:
 
 def describe_job(job: JobState) -> str:
     who, command = f"{job['owner']} (from {job['started_by']})", shlex.join(job["command"])
-    return f"the job of {who}, started at {timestamp(job['started'])}: {command[:200]}"
+    return f"the job of {who}, started at {format_time(job['started'])}: {command[:200]}"
 
 
 def describe_chip_holder(name: str, process: Process) -> str:

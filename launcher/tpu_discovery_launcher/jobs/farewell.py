@@ -6,12 +6,13 @@ from collections.abc import Iterable, Iterator
 from tpu_discovery import Description, DiscoveryError, Gone, NotFound
 from tpu_discovery._jobs import JobFinder
 from tpu_discovery._rules import terminal
+from tpu_discovery_service.fleet.node import STOPPED_STATES
 
 from .attempt import Outcome
 from .health import HealthWatch
 from .outcomes import Ending, Health
+from .ssh.lookups import CLOUD_TPU, COMPUTE
 
-_NOT_BILLED = ("STOPPED", "STOPPING")
 _QUEUED = ("ACCEPTED", "WAITING_FOR_RESOURCES", "PROVISIONING")
 
 
@@ -54,19 +55,19 @@ def _billing_lines(place: JobFinder) -> Iterator[str]:
         yield f"{place.name} cannot be checked, and may still be billed."
         return
     else:
-        if tpu["status"] != "gone" and tpu["state"] not in _NOT_BILLED:
+        if tpu["status"] != "gone" and tpu["state"] not in STOPPED_STATES:
             how = "requested, and will be billed" if tpu["state"] in _QUEUED else "billed"
             yield f"{place.name} is still {how}{_how_to_delete(tpu)}."
             return
         parts = [each["name"] for each in tpu["slices"]]
-        if tpu["source"] == "compute" and tpu["state"] == "FAILED" and len(parts) == 1:
+        if tpu["source"] == COMPUTE and tpu["state"] == "FAILED" and len(parts) == 1:
             yield f"{place.name} has failed, but its other hosts may run, and be billed, until you delete it."
     for name in parts if len(parts) > 1 else ():  # the loss of one slice leaves the others
         yield from _billing_lines(place.named(name))
 
 
 def _how_to_delete(tpu: Description) -> str:
-    if not (tpu["source"] == "cloud-tpu" and tpu["project"] and tpu["zone"]):
+    if not (tpu["source"] == CLOUD_TPU and tpu["project"] and tpu["zone"]):
         return ", until you delete it"
     names = (tpu.get("group") or tpu["name"]).split(",")
     line = ["tpu-discovery", "delete", *names, "--project", tpu["project"], "--zone", tpu["zone"]]

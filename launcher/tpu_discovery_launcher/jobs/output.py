@@ -12,6 +12,7 @@ from pathlib import Path
 from tpu_discovery import InvalidRequest
 from tpu_discovery._jobs import JobWorker
 from tpu_discovery._rules import terminal
+from tpu_discovery._rules.times import format_time
 
 from .worker.store import MARK, STDERR, STDOUT, records
 
@@ -29,10 +30,6 @@ def write_all(descriptor: int, data: bytes) -> None:
             waiting = select.poll()
             waiting.register(descriptor, select.POLLOUT)
             waiting.poll(100)
-
-
-def timestamp(moment: float) -> str:
-    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(moment))
 
 
 class Output(contextlib.ExitStack):
@@ -97,12 +94,12 @@ class Output(contextlib.ExitStack):
             if moment - self._marked.get(name, 0) >= _MARK_SECONDS:
                 self._mark(name, moment, b"", shown=False)
             self._write(log, lines, "a log")
-        prefix = (f"{timestamp(moment)} ".encode() if self._timestamps else b"") + self._prefixes[name]
+        prefix = (f"{format_time(moment)} ".encode() if self._timestamps else b"") + self._prefixes[name]
         with self._lock:
             self._write(stream, prefix + prefix.join(lines.splitlines(keepends=True)), "the output")
 
     def _mark(self, name: str, moment: float, text: bytes, *, shown: bool) -> None:
-        line = f"--- {timestamp(moment)} ".encode() + text
+        line = f"--- {format_time(moment)} ".encode() + text
         self._marked[name] = moment
         if log := self._logs.get(name):
             self._write(log, line.rstrip() + b"\n", "a log")

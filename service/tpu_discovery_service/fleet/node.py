@@ -7,7 +7,7 @@ from .notices import NO_NOTICES, Notices
 from .tpu import Ending, Status, Tpu, Worker, digest
 
 _GONE = frozenset({"PREEMPTED", "TERMINATED", "DELETING", "HIDING", "HIDDEN"})
-_STOPPED = frozenset({"STOPPING", "STOPPED"})
+STOPPED_STATES = frozenset({"STOPPING", "STOPPED"})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,7 +48,7 @@ class Node:
         parts = hardware(self.accelerator_type, self.config_type, self.topology, len(workers))
         gap = self._gap(workers)
         status, reason = self._status(gap)
-        hidden = self.state in _GONE or self.state in _STOPPED
+        hidden = self.state in _GONE or self.state in STOPPED_STATES
         # The list of workers is known to be complete only once the node is READY. Before that, we need to
         # know from the hardware how many to expect.
         known = parts.num_shards is not None
@@ -89,7 +89,9 @@ class Node:
             return Ending.FAILED
         # Only its request says who is deleting a queued resource's node. A spot node may have been preempted
         # first, which DELETING no longer shows.
-        by_user = self.state in _STOPPED or (self.state == "DELETING" and not (self.request or self.spot))
+        by_user = self.state in STOPPED_STATES or (
+            self.state == "DELETING" and not (self.request or self.spot)
+        )
         return Ending.STOPPED if by_user else None
 
     def _gap(self, workers: tuple[Worker, ...]) -> str | None:

@@ -12,6 +12,8 @@ from typing import Self, TypeVar
 
 import msgspec
 
+from tpu_discovery._rules.times import format_time
+
 from ..fleet.listing import SeenTpu
 from ..fleet.node_pool import NodePool
 from ..fleet.scope import Scope
@@ -50,7 +52,7 @@ class Timestamp:
 
 def date_of(wall: float) -> str:
     """Written like a TPU's `created`, so that the two compare as text."""
-    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(wall))
+    return format_time(wall)
 
 
 @dataclass(frozen=True)

@@ -155,7 +155,8 @@ def test_a_signal_ends_the_job_and_then_us_alike(guarded, number):
 
 
 def test_a_job_that_handles_a_signal_keeps_its_status(guarded):
-    _, process, _ = guarded("sh", "-c", "trap 'exit 9' TERM; echo; read line")
+    # Not `read`, in which sh can miss a signal that comes just as it starts to wait.
+    _, process, _ = guarded("sh", "-c", "trap 'exit 9' TERM; echo; while :; do sleep 0.05; done")
     process.terminate()
     assert process.wait(60) == 9
 

@@ -158,9 +158,9 @@ def check_wait(wait: object) -> float:
     return min(wait, 1000 * _YEAR)  # an int may be too large to add to a float
 
 
-def _bad(option: str, value: object, fix: str) -> InvalidRequest:
-    parameter = option if option.isidentifier() else "label"
-    return InvalidRequest(f"{option} is {value!r:.80}. {fix}", parameter=parameter)
+def _bad(option: str, value: object, fix: str, subject: str = "") -> InvalidRequest:
+    """`subject` is the part of the option that is at fault, if not all of it."""
+    return InvalidRequest(f"{subject or option} is {value!r:.80}. {fix}", parameter=option)
 
 
 def _word(option: str, value: object) -> str | None:
@@ -170,11 +170,11 @@ def _word(option: str, value: object) -> str | None:
     return text
 
 
-def _text(option: str, value: object) -> str | None:
+def _text(option: str, value: object, subject: str = "") -> str | None:
     if value is None:
         return None
     if not isinstance(value, str) or not value.isprintable() or len(value) > 1024:
-        raise _bad(option, value, "Give a short line of text.")
+        raise _bad(option, value, "Give a short line of text.", subject)
     return value or None
 
 
@@ -191,10 +191,10 @@ def _time(option: str, value: object) -> str:
 
 
 def _label(key: object, value: object) -> str:
-    name = _text("A label's key", key)
+    name = _text("label", key, "A label's key")
     if not name or "=" in name or value is None:
         raise InvalidRequest(f"The label {key!r:.80} needs a key without '=', and a value.")
-    return f"{name}={_text(f'The label {name!r}', value) or ''}"
+    return f"{name}={_text('label', value, f'The label {name!r}') or ''}"
 
 
 def _choice(option: str, value: str | None, choices: tuple[str, ...]) -> str | None:

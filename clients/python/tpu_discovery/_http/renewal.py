@@ -15,9 +15,10 @@ from typing import NamedTuple
 
 from .._errors import DiscoveryError, Unavailable
 from .._rules.backoff import backoff
+from .._rules.times import format_time
 from .cancelling import STEP, raise_if_set
 from .token_sources import LONGEST_RUN, Command, NoToken, TokenSource
-from .tokens import Token, Tokens, utc
+from .tokens import Token, Tokens
 
 # All in seconds.
 _EARLY = 120.0  # renew this long before `exp`: more than a long poll, a slow command and a wrong clock
@@ -110,7 +111,8 @@ class RenewedTokens(Tokens):
         """
         if refused.expiry < (math.inf if refusal.cause == "token_expired" else time.time()):
             raise self._no_token(
-                f"gives one that expired at {utc(refused.expiry)}. Check what renews it, and the clock."
+                f"gives one that expired at {format_time(refused.expiry)}. "
+                "Check what renews it, and the clock."
             ) from None
 
     def _no_token(self, failure: str | None) -> Unavailable:

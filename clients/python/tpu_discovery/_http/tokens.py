@@ -7,7 +7,6 @@ import json
 import math
 import re
 import threading
-import time
 from collections.abc import Collection
 from typing import Any, NamedTuple
 from urllib.parse import quote
@@ -90,10 +89,6 @@ class Tokens:
             if len(form) > _TELLING:
                 text = without_beginnings(text, form, _TELLING, "[token]")
         return reply._replace(body=text.encode())
-
-
-def utc(seconds: float) -> str:
-    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(seconds))
 
 
 def without_beginnings(text: str, secret: str, shortest: int, mark: str) -> str:

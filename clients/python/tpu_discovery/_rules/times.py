@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from datetime import datetime, timezone
+from time import gmtime, strftime
 
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
 _PART = r"([0-9]{1,9}(?:\.[0-9]{1,9})?)([smhdw])"
@@ -32,6 +33,11 @@ def parse_time(text: str | None) -> datetime | None:
         return time.replace(tzinfo=time.tzinfo or timezone.utc).astimezone(timezone.utc)
     except (ValueError, OverflowError):
         return None
+
+
+def format_time(seconds: float) -> str:
+    """Return a Unix time in RFC 3339, in UTC and to the second."""
+    return strftime("%Y-%m-%dT%H:%M:%SZ", gmtime(seconds))
 
 
 def unix_seconds(text: str | None) -> float | None:

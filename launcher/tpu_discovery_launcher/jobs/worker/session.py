@@ -225,14 +225,15 @@ class Session:
 
     def _status(self) -> Reply:
         holder = self._holder()
-        running = holder.state if holder and holder.is_job else None if holder else self._orphan()
-        own, other = (
-            (None, running) if holder and not holder.is_own else (holder.state if holder else running, None)
-        )
+        if holder is None:
+            running = own = self._orphan()
+        else:
+            running = holder.state if holder.is_job else None
+            has_started = holder.state["phase"] != "claimed"  # a claim may be given up
+            own = holder.state if holder.is_own and has_started else None
+        other = running if holder and not holder.is_own else None
         return {
-            "job": own
-            if own and own["phase"] != "claimed"
-            else self._store.latest(),  # a claim may be given up
+            "job": own or self._store.latest(),
             "holder": other,
             "recent": self._store.recent(),
             "chips": processes.chip_holders(outside=self._tag(running) if running else None),

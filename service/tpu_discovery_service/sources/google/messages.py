@@ -1,12 +1,12 @@
 """Converts the Cloud TPU API's raw protobuf messages to the fleet's values."""
 
 import re
-import time
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 from tpu_discovery._rules.addresses import DEFAULT_PORT, is_host
+from tpu_discovery._rules.times import format_time
 
 from ...fleet.node import Node
 from ...fleet.notices import Notices, Symptom
@@ -81,7 +81,7 @@ def enum_name(message: Any, field: str) -> str:
 
 
 def _timestamp(value: Any) -> str | None:
-    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(value.seconds)) if value.seconds else None
+    return format_time(value.seconds) if value.seconds else None
 
 
 def _one_line(message: str) -> str:

@@ -2,12 +2,13 @@
 
 import math
 import re
-import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
 from msgspec import Raw, field
+
+from tpu_discovery._rules.times import format_time
 
 from ...fleet.accelerators import Hardware, chips_in, gke_accelerator_type, hardware
 from ...fleet.notices import Maintenance
@@ -215,7 +216,7 @@ def _parse_node(raw: Raw) -> ClusterNode:
 def _maintenance(labels: Mapping[str, str], taints: Sequence[_Taint]) -> Maintenance | None:
     """GKE gives a window's start, in Unix seconds, but neither its end nor its type."""
     seconds = re.fullmatch("[0-9]{1,10}", labels.get("cloud.google.com/scheduled-maintenance-time", ""))
-    start = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(int(seconds[0]))) if seconds else None
+    start = format_time(int(seconds[0])) if seconds else None
     active = labels.get("cloud.google.com/active-node-maintenance", "").upper() in ("ONGOING", "TERMINATING")
     if active or any(each.key in _MAINTENANCE_TAINTS for each in taints):
         return Maintenance(start, status="ONGOING")

@@ -23,13 +23,14 @@ from ..._http.renewal import RenewedTokens
 from ..._http.routes import Service
 from ..._http.settings import check_ca_file, check_token, check_urls, token_variables
 from ..._http.token_sources import File
-from ..._http.tokens import COMMAND, FILE, FIXED, Token, Tokens, utc, without_beginnings
+from ..._http.tokens import COMMAND, FILE, FIXED, Token, Tokens, without_beginnings
 from ..._resolve.environment import CONFIG, ENDPOINTS, NAME, Environment, UnusableVariables
 from ..._resolve.inherited import PROCESSES, Inherited
 from ..._resolve.resolver import Listener, require_name
 from ..._results import Resolution
 from ..._rules import terminal
 from ..._rules.frameworks import HOSTNAMES, PROCESS_COUNT, PROCESS_ID, SLICE_COUNT, SLICE_ID, WORKER_ID
+from ..._rules.times import format_time
 from ..._worker.jax_process import read_process
 from ..._worker.placement import find_placement
 from ..._worker.ranks import own_process
@@ -194,9 +195,13 @@ def _describe_claims(token: Token, *, renewed: bool) -> ReportLine:
     if left == math.inf:
         return ReportLine("warning", "identity", f"The token has {said}, and no expiry.")
     if left <= 0:
-        return ReportLine("warning", "identity", f"The token has {said}. It expired at {utc(token.expiry)}.")
+        return ReportLine(
+            "warning", "identity", f"The token has {said}. It expired at {format_time(token.expiry)}."
+        )
     advice = "" if renewed else f" To have it renewed, use {COMMAND} or {FILE}."
-    return ReportLine("ok", "identity", f"The token has {said}. It expires at {utc(token.expiry)}.{advice}")
+    return ReportLine(
+        "ok", "identity", f"The token has {said}. It expires at {format_time(token.expiry)}.{advice}"
+    )
 
 
 def _url_origin(args: argparse.Namespace) -> str:

@@ -8,6 +8,7 @@ import time
 
 from ..._results import Change
 from ..._rules import terminal
+from ..._rules.times import format_time
 from ..._watch.changes import watch
 from .. import flags, lookup, output
 
@@ -30,7 +31,7 @@ def _run(args: argparse.Namespace) -> int:
     changes = watch(flags.service(args), flags.names(args), flags.options(args), args.since, terminal.warn)
     output.exit_when_pipe_closes()
     for change in changes:
-        now = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
+        now = format_time(time.time())
         terminal.show([_change_json(now, change) if args.json else _change_line(now, change)])
     return 0
 
