@@ -4,6 +4,7 @@ import contextlib
 import json
 import signal
 import subprocess
+import sys
 from urllib.parse import urlsplit
 
 import pytest
@@ -199,3 +200,23 @@ def test_signals_reach_the_job_in_its_grace_and_end_what_a_wrapper_leaves(serve,
         assert saver.stdout.readline() == "told\n"
         saver.send_signal(signal.SIGUSR1)
         assert (saver.communicate(timeout=20)[0], saver.returncode) == ("saved\n", 5)
+
+
+def test_a_signal_that_another_thread_gets_also_ends_what_a_wrapper_leaves(serve, cloud):
+    cloud.create(NODE, addresses=["127.0.0.3"])
+    program = (
+        "import os, signal, sys, threading\n"
+        "from tpu_discovery._cli import main\n"
+        "def get_it():\n"
+        "    os.read(0, 1)\n"
+        "    while signal.getsignal(signal.SIGTERM) == signal.SIG_DFL: pass\n"
+        "    signal.raise_signal(signal.SIGTERM)\n"
+        "threading.Thread(target=get_it, daemon=True).start()\n"
+        "sys.exit(main())"
+    )
+    flags = ("--framework", "jax", "--stop-on-loss", "--url", serve().url)
+    script = "sleep 40 & echo running; wait"
+    line = [sys.executable, "-c", program, "exec", "train", *flags, "--", "sh", "-c", script]
+    with subprocess.Popen(line, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as wrapper:
+        assert wrapper.stdout.readline() == "running\n"
+        assert wrapper.communicate("\n", timeout=30)[0] == ""  # the pipe ends only when `sleep` has

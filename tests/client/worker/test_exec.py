@@ -191,7 +191,7 @@ def test_on_a_terminal_input_works_and_ctrl_c_arrives_once(start):
 
 def test_a_loss_ends_every_descendant_with_term_and_then_kill(guarded):
     orphan = "$(trap '' TERM; setsid sleep 60 >/dev/null & echo $!)"  # in a session of its own
-    script = f"trap 'echo saved; exit 0' TERM; echo {orphan}; read line"
+    script = f"trap 'echo saved; exit 0' TERM; echo {orphan}; while :; do sleep 0.05; done"
     service, process, pid = guarded("sh", "-c", script, flags=("--grace", "0.5"))
     assert alive(pid)
     service.behaviour = GONE

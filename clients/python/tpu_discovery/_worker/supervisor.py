@@ -70,8 +70,8 @@ class Supervisor:
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED)
         job = _start(command, environ, mask)
         self._in_background(self._await_loss)
-        # An earlier request's thread does not block signals, so may get one.
-        with signals.handled(_FORWARDED, partial(_send, job)):
+        # An earlier request's thread does not block signals. One that it gets is sent on to this thread.
+        with signals.handled(_FORWARDED, partial(signal.pthread_kill, threading.get_ident())):
             self._wait_for_job(job)
             if self._status and not self._loss:
                 self._check_for_loss(0 if self._signalled else _LINGER)
